@@ -1,0 +1,3 @@
+from cpmon.cli import main
+
+main()

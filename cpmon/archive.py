@@ -1,0 +1,74 @@
+"""The saved form of a monitor: a NumPy zip of arrays, with one JSON document that says where each belongs."""
+
+import json
+import math
+import os
+import tempfile
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+
+from cpmon.errors import InputError
+
+FORMAT = 1
+Place: TypeAlias = str | os.PathLike[str] | IO[bytes]
+
+
+def write(place: Place, tree: dict[str, Any]) -> None:
+    """Write a tree of arrays and JSON values. A file is replaced whole or not at all."""
+    arrays: dict[str, Any] = {}
+
+    def flatten(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            arrays[str(len(arrays))] = value
+            return {"$array": str(len(arrays) - 1)}
+        if isinstance(value, dict):
+            return {key: flatten(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [flatten(item) for item in value]
+        value = value.item() if isinstance(value, np.generic) else value
+        return {"$float": repr(value)} if isinstance(value, float) and not math.isfinite(value) else value
+
+    document = json.dumps({"format": FORMAT, "monitor": flatten(tree)}, allow_nan=False)
+    arrays["document"] = np.frombuffer(document.encode(), np.uint8)
+    if not isinstance(place, str | os.PathLike):
+        np.savez(place, allow_pickle=False, **arrays)
+        return
+    path = Path(place)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
+        draft = Path(folder, path.name)
+        with draft.open("wb") as file:
+            np.savez(file, allow_pickle=False, **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def read(place: Place) -> dict[str, Any]:
+    """Read what `write` wrote. Nothing in the file is ever run."""
+    try:
+        with np.lib.npyio.NpzFile(place) as arrays:
+
+            def revive(value: dict[str, Any]) -> Any:
+                if "$array" in value:
+                    return arrays[value["$array"]]
+                return float(value["$float"]) if "$float" in value else value
+
+            document = json.loads(arrays["document"].tobytes(), object_hook=revive)
+        version, tree = int(document["format"]), dict(document["monitor"])
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        ValueError,
+        KeyError,
+        TypeError,
+        EOFError,
+        NotImplementedError,
+    ) as error:
+        raise InputError(f"{place} is damaged, or is not a saved monitor: {error}") from error
+    if version > FORMAT:
+        raise InputError(f"{place} has format {version}, and this cpmon reads up to {FORMAT}; upgrade cpmon")
+    return tree

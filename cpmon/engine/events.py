@@ -1,0 +1,55 @@
+"""The table in which events enter the engine, and what can become of each.
+
+An event is one row of floats: the fields below, then the outputs, further columns and features.
+"""
+
+from enum import IntEnum
+
+import numpy as np
+
+from cpmon.engine.jit import Floats, Ints, kernel
+
+KIND, FAULT, KEY, _, LABEL, TIME, LABEL_TIME, VALUES = range(8)
+"""The fields of an event. FAULT is 0 or the field that could not be read; the key takes two fields."""
+
+PREDICTION, LONE_LABEL, OWN_LABEL = 0.0, 1.0, 2.0
+"""The kinds. An own label came in its prediction's row, repeats that row's values, and shares its fate."""
+
+
+class Outcome(IntEnum):
+    """What the ledger did with an event. `BAD_FIELD + f` means that field f was not acceptable."""
+
+    ISSUED = 0
+    JOINED = 1
+    WAITING = 2
+    REPEATED = 3
+    SKIPPED = 4
+    """The own label of a row that was set aside."""
+    UNKNOWN_CLASS = 5
+    """Joined, and a miss."""
+    TOO_LATE = 6
+    """The label's prediction has expired."""
+    OTHER_CONTENT = 7
+    OTHER_LABEL = 8
+    BAD_FIELD = 9
+
+
+@kernel
+def gather(fields: Floats, order: Ints) -> Floats:
+    """Make events of the rows that `fields`, of shape (fields, rows), holds. In `order`, ~i is row i's own label."""
+    events = np.empty((len(order), len(fields)))
+    for i, row in enumerate(order):
+        for field in range(len(fields)):
+            events[i, field] = fields[field, np.uint64(max(row, ~row))]
+        if row < 0:
+            events[i, KIND] = OWN_LABEL
+    return events
+
+
+def with_own_labels(fields: Floats) -> Floats:
+    """Make events of rows in arrival order: each prediction, and then its label if it has one."""
+    order = np.arange(fields.shape[1])
+    labelled = ~np.isnan(fields[LABEL]) & (fields[KIND] == PREDICTION)
+    if labelled.any():
+        order = np.column_stack([order, ~order])[np.column_stack([np.ones_like(labelled), labelled])]
+    return gather(fields, order)

@@ -1,0 +1,61 @@
+"""The columnar table of predictions that await their label."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from cpmon.engine.jit import Array, Ints
+from cpmon.engine.state import Stateful
+
+SCRATCH = 0
+"""The slot of predictions that no label can find. It is written to and never kept."""
+
+
+class Column:
+    """One value, or one row of values, per slot.
+
+    Read `values` anew in every block, since the array is replaced as the table grows.
+    """
+
+    __slots__ = ("values",)
+
+    def __init__(self, values: Array) -> None:
+        self.values = values
+
+
+class Pending(Stateful):
+    """Named columns that grow and are compacted together."""
+
+    def __init__(self, capacity: int = 1) -> None:
+        self._columns: dict[str, Column] = {}
+        self.capacity = capacity
+
+    def column(self, name: str, width: int | None = None, dtype: DTypeLike = np.float64) -> Column:
+        """Return the column of this name, declaring it on first use."""
+        if name not in self._columns:
+            shape = (self.capacity,) if width is None else (self.capacity, width)
+            self._columns[name] = Column(np.zeros(shape, dtype))
+        return self._columns[name]
+
+    def compact(self, keep: Ints, capacity: int) -> None:
+        """Move the slots `keep` to the front, in order, and make the table `capacity` slots long."""
+        for column in self._columns.values():
+            column.values = compacted(column.values, keep, capacity)
+        self.capacity = capacity
+
+    def export(self) -> dict[str, Any]:
+        return {name: column.values for name, column in self._columns.items()}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        for name, values in saved.items():
+            self.column(name).values = values
+            self.capacity = len(values)
+
+
+def compacted(values: Array, keep: Ints, capacity: int) -> Array:
+    """Return an array of `capacity` rows that starts with the rows `keep`."""
+    moved = np.zeros((capacity, *values.shape[1:]), values.dtype)
+    # With a mode that cannot raise, `take` writes straight to `out` and needs no buffer.
+    values.take(keep, axis=0, out=moved[: len(keep)], mode="clip")
+    return moved

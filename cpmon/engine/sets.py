@@ -1,0 +1,143 @@
+"""Fits, the scores they give to labels, and the sets they make at a threshold.
+
+A fit has one row per event. For regression the row is low, high and scale: the set at threshold q is
+[low - q * scale, high + q * scale], and a label y scores max(low - y, y - high) / scale. For classes the row
+has a score per class, and the set holds the classes that score at most q.
+
+An issued set is a row of cells: two bounds, or a bit per class with 32 to a cell.
+"""
+
+import numpy as np
+
+from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, kernel
+
+LOW, HIGH, SCALE = range(3)
+CLASSES_PER_CELL = 32
+
+
+def cell_count(classify: bool, classes: int) -> int:
+    return -(-classes // CLASSES_PER_CELL) if classify else 2
+
+
+@kernel
+def interval_fit(low: Floats, high: Floats, scale: Floats) -> Floats:
+    """Return the fit of a regression score from its three parts, one entry per event."""
+    fit = np.empty((len(low), 3))
+    for i in range(len(low)):
+        fit[i, LOW], fit[i, HIGH], fit[i, SCALE] = low[i], high[i], scale[i]
+    return fit
+
+
+@kernel
+def within(low: float, high: float, scale: float, threshold: float, label: float) -> bool:
+    """Whether the interval holds the label, with the same rounding as the bounds that are issued."""
+    return (low - threshold * scale <= label) & (label <= high + threshold * scale)
+
+
+@inline
+def covers(fit: Floats, i: int, threshold: float, label: float, classify: bool) -> bool:
+    """Whether the set of event i at this threshold holds the label."""
+    if classify:
+        return bool(label >= 0 and fit[i, int(label)] <= threshold)
+    return within(fit[i, LOW], fit[i, HIGH], fit[i, SCALE], threshold, label)
+
+
+@inline
+def least_threshold(fit: Floats, i: int, classify: bool) -> float:
+    """Return the threshold from which the set of event i is not empty."""
+    if not classify:
+        gap = fit[i, LOW] - fit[i, HIGH]
+        # The margin keeps crossed bounds from staying crossed by a rounding error.
+        margin = 1e-15 * (abs(fit[i, LOW]) + abs(fit[i, HIGH])) if gap else 0.0
+        return float((gap / 2 + margin) / fit[i, SCALE])
+    least = np.inf
+    for k in range(fit.shape[1]):
+        least = min(least, fit[i, k])
+    return least
+
+
+@kernel
+def label_scores(fit: Floats, label: Floats, classify: bool) -> tuple[Floats, bool]:
+    """Return the score of each label, with NaN at predictions, and whether every fit is usable.
+
+    A label that is none of the classes scores infinity.
+    """
+    scores, usable = np.empty(len(label)), True
+    for i, y in enumerate(label):
+        if classify:
+            for k in range(fit.shape[1]):
+                usable &= not np.isnan(fit[i, k])
+            scores[i] = np.nan if np.isnan(y) else fit[i, int(y)] if y >= 0 else np.inf
+        else:
+            low, high, scale = fit[i, LOW], fit[i, HIGH], fit[i, SCALE]
+            usable &= np.isfinite(low) & np.isfinite(high) & (0 < scale < np.inf)
+            scores[i] = np.nan if np.isnan(y) else max(low - y, y - high) / scale
+    return scores, usable
+
+
+@kernel
+def as_issued(fresh: Floats, is_label: Bools, slot: Ints, kept: Floats) -> Floats:
+    """Keep each prediction's fit, and return the fits with the kept one at each label."""
+    fit = np.empty_like(fresh)
+    for i in range(len(fit)):
+        for j in range(fit.shape[1]):
+            if not is_label[i]:
+                kept[slot[i], j] = fresh[i, j]
+            fit[i, j] = kept[slot[i], j]
+    return fit
+
+
+@inline
+def write_set(fit: Floats, i: int, threshold: float, classify: bool, out: Floats, row: int, at: int) -> float:
+    """Write the set of event i to the cells from `out[row, at]` on, and return its size."""
+    if not classify:
+        out[row, at] = lower = fit[i, LOW] - threshold * fit[i, SCALE]
+        out[row, at + 1] = upper = fit[i, HIGH] + threshold * fit[i, SCALE]
+        return float(max(upper - lower, 0.0))
+    size = 0
+    for first in range(0, fit.shape[1], CLASSES_PER_CELL):
+        bits = 0
+        for k in range(first, min(first + CLASSES_PER_CELL, fit.shape[1])):
+            inside = int(fit[i, k] <= threshold)
+            bits |= inside << (k - first)
+            size += inside
+        out[row, at + first // CLASSES_PER_CELL] = bits
+    return np.inf if threshold == np.inf else float(size)
+
+
+@inline
+def holds(sets: Floats, row: int, at: int, label: float, classify: bool) -> bool:
+    """Whether the set in the cells from `sets[row, at]` on holds the label."""
+    if not classify:
+        return bool(sets[row, at] <= label <= sets[row, at + 1])
+    k = int(label)
+    return k >= 0 and (int(sets[row, at + k // CLASSES_PER_CELL]) >> (k % CLASSES_PER_CELL)) & 1 == 1
+
+
+@inline
+def size_of(sets: Floats, row: int, at: int, cells: int, classify: bool) -> float:
+    if not classify:
+        return float(sets[row, at + 1] - sets[row, at]) if sets[row, at + 1] > sets[row, at] else 0.0
+    size = 0
+    for cell in range(cells):
+        bits = int(sets[row, at + cell])
+        while bits:
+            bits &= bits - 1
+            size += 1
+    return float(size)
+
+
+@kernel
+def members(sets: Floats, classes: int) -> tuple[Array, Ints]:
+    """Return the classes of all sets laid end to end, and the size of each. A row of NaN has none."""
+    sizes = np.zeros(len(sets), np.int64)
+    listed = np.empty(len(sets) * classes + 1, np.uint32)
+    count = 0
+    for row in range(len(sets)):
+        if not np.isnan(sets[row, 0]):
+            start = count
+            for k in range(classes):
+                listed[count] = k
+                count += holds(sets, row, 0, float(k), True)
+            sizes[row] = count - start
+    return listed[:count], sizes

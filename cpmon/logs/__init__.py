@@ -1,0 +1,1 @@
+"""From users' rows and files to the engine's events."""

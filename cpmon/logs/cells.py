@@ -1,0 +1,149 @@
+"""How the cells of a column are read as ids, numbers, times, categories and classes.
+
+A column's reader returns floats and marks what it could not read. Null is NaN, and is not a fault here.
+"""
+
+import json
+import re
+import zlib
+from collections.abc import Callable, Sequence
+from datetime import UTC, date, datetime
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from cpmon.engine.jit import Bools, Floats
+from cpmon.engine.keys import key_of, keys_of
+from cpmon.logs.tables import as_text
+
+NULLS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>")
+NAN = float("nan")
+
+
+class Cells(NamedTuple):
+    values: Floats
+    unreadable: Bools | None = None
+
+
+def texts(column: pl.Series) -> pl.Series:
+    """Return the column as `as_text` spells it."""
+    if column.dtype.is_float():
+        column = column.fill_nan(None)
+        whole = column.cast(pl.Int64, strict=False)
+        return whole.cast(pl.String).zip_with((whole == column).fill_null(False), column.cast(pl.String))
+    if column.dtype.is_nested() or column.dtype in (pl.Object, pl.Binary, pl.Duration):
+        return pl.Series(column.name, [as_text(value) for value in column.to_list()], pl.String)
+    return column.cast(pl.String)
+
+
+def keys(column: pl.Series) -> Floats:
+    """Return the key of each id, of shape (rows, 2). Spaces around an id do not count."""
+    text = texts(column)
+    text = (text if column.dtype.is_integer() else text.str.strip_chars()).fill_null("")
+    joined = np.frombuffer(text.str.join().cast(pl.Binary).item(), np.uint8)
+    return keys_of(joined, text.str.len_bytes().to_numpy().astype(np.int64))
+
+
+def key(name: Any) -> tuple[float, float]:
+    """Return the key of one id."""
+    text = (as_text(name) or "").strip().encode()
+    return key_of(text, 0, len(text)) if text else (NAN, NAN)
+
+
+def is_null(text: pl.Series) -> pl.Series:
+    return text.str.strip_chars().str.to_lowercase().is_in(NULLS).fill_null(True)
+
+
+def numbers(column: pl.Series) -> Cells:
+    if column.dtype.is_numeric() or column.dtype in (pl.Boolean, pl.Null):
+        return Cells(column.cast(pl.Float64).to_numpy())
+    if column.dtype in (pl.Datetime, pl.Date):
+        return times(column)
+    text = texts(column)
+    values = text.cast(pl.Float64, strict=False)
+    if values.null_count() == text.null_count():
+        return Cells(values.to_numpy())
+    plain = text.str.strip_chars().str.to_lowercase().replace({"true": "1", "false": "0"})
+    values = plain.cast(pl.Float64, strict=False)
+    return Cells(values.to_numpy(), (values.is_null() & ~is_null(text)).to_numpy())
+
+
+def times(column: pl.Series) -> Cells:
+    """Return seconds since 1970. A time without a zone is taken as UTC."""
+    if column.dtype in (pl.Datetime, pl.Date):
+        return Cells(column.dt.epoch("us").cast(pl.Float64).to_numpy() / 1e6)
+    values, unreadable = numbers(column)
+    if unreadable is not None and unreadable.any():
+        return by_value(column, seconds)
+    return Cells(values / _per_second(values), np.isinf(values))
+
+
+def _per_second(count: Any) -> Any:
+    """Counts since 1970 that would pass the year 5000 in seconds are milli-, micro- or nanoseconds."""
+    size = abs(count)
+    return 1000.0 ** (1 * (size > 1e11) + (size > 1e14) + (size > 1e17))
+
+
+def seconds(value: Any) -> float:
+    """Read one time. Raises ValueError if it is none."""
+    if isinstance(value, str):
+        text = value.strip()
+        if text.lower() in NULLS:
+            return NAN
+        value = float(text) if re.fullmatch(r"-?\d+\.?\d*", text) else datetime.fromisoformat(text)
+    if isinstance(value, date):
+        moment = value if isinstance(value, datetime) else datetime(value.year, value.month, value.day)
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    if value is not None and abs(value) == np.inf:
+        raise ValueError(value)
+    return NAN if value is None else float(value / _per_second(value))
+
+
+@lru_cache(maxsize=4096)
+def category(text: str | None) -> float:
+    """Return a category's code: a hash, so that it needs no state, that a 32-bit float holds exactly."""
+    text = (text or "").strip()
+    return float(zlib.crc32(text.encode()) & 0xFFFFFF) if text else NAN
+
+
+def is_categorical(column: pl.Series) -> bool | None:
+    """Whether most of a feature's values are not numbers. None if it has no values."""
+    values, unreadable = numbers(column)
+    text, readable = 0 if unreadable is None else unreadable.sum(), np.count_nonzero(~np.isnan(values))
+    return bool(text > readable or column.dtype in (pl.Categorical, pl.Enum)) if text + readable else None
+
+
+def names_in(text: str | None) -> list[str] | None:
+    """Read a set of classes: a JSON array, or names parted by commas, semicolons or bars."""
+    if text is None or text.strip().lower() in NULLS:
+        return None
+    try:
+        listed = json.loads(text)
+    except (ValueError, RecursionError):
+        listed = None
+    if isinstance(listed, list):
+        return [name for item in listed if (name := as_text(item)) is not None]
+    return [name for part in re.split("[,;|]", text.strip(" []{}()")) if (name := part.strip(" '\""))]
+
+
+def by_value(
+    column: pl.Series, read: Callable[[str | None], float | Sequence[float]], width: int = 0
+) -> Cells:
+    """Read each distinct text once. `read` gives a number, or `width` of them, or raises ValueError."""
+    text = texts(column)
+    distinct = text.drop_nulls().unique(maintain_order=True)
+    table, unreadable = (
+        np.full((len(distinct) + 1, max(width, 1)), NAN),
+        np.zeros(len(distinct) + 1, np.bool_),
+    )
+    for place, value in enumerate(distinct.to_list()):
+        try:
+            table[place] = read(value)
+        except (ValueError, OverflowError) as error:
+            if type(error) not in (ValueError, OverflowError):
+                raise
+            unreadable[place] = True
+    places = text.cast(pl.Enum(distinct)).to_physical().cast(pl.Int64).fill_null(-1).to_numpy()
+    return Cells(table[places] if width else table[places, 0], unreadable[places])

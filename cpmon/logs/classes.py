@@ -1,0 +1,98 @@
+"""A classifier's classes, and which of them a label or a served set names."""
+
+from collections.abc import Iterable, Sequence
+
+from cpmon.engine.sets import CLASSES_PER_CELL, cell_count
+from cpmon.engine.state import Stateful
+from cpmon.errors import InputError
+from cpmon.logs.cells import NAN, NULLS, names_in
+from cpmon.logs.tables import as_text
+
+MAX_CLASSES = 10_000
+MAX_AUDITED_CLASSES = 1024
+"""Without probabilities, classes are learned from the labels and sets as they come, up to this many."""
+_OPPOSITES = {"1": "0", "true": "false", "yes": "no", "positive": "negative"}
+
+
+def _plain(name: str) -> str:
+    """Spell a name so that case, spaces, and 1, 1.0 and true make no difference."""
+    name = name.strip().casefold()
+    if name in ("true", "false"):
+        return str(int(name == "true"))
+    try:
+        return str(int(name))
+    except ValueError:
+        pass
+    try:
+        return as_text(float(name)) or name
+    except ValueError:
+        return name
+
+
+class Classes(Stateful):
+    """Class names in the order of the probabilities."""
+
+    state = ("names", "kind")
+
+    def __init__(self, names: Sequence[str], kind: str = "listed") -> None:
+        """`kind` is listed, growing, binary (the second has a probability) or rest (the first is all else)."""
+        if len(names) > MAX_CLASSES:
+            raise InputError(f"{len(names):,} classes are more than the limit of {MAX_CLASSES:,}")
+        self.names, self.kind = list(names), kind
+        self._exact: dict[str, int] = {}
+        self._loose: dict[str, int] = {}
+
+    @classmethod
+    def binary(cls, positive: str, labels: Iterable[str]) -> "Classes":
+        """Return the classes behind a lone probability. The other is named as the labels name it."""
+        others = {_plain(label): label.strip() for label in labels if label.strip().lower() not in NULLS}
+        others.pop(_plain(positive), None)
+        opposites = _OPPOSITES | {second: first for first, second in _OPPOSITES.items()}
+        flags = set(others) <= {"0", "1"} and _plain(positive) not in ("0", "1")
+        if positive.casefold() in opposites and set(others) <= {
+            _plain(opposites[positive.casefold()]),
+            "0",
+            "1",
+        }:
+            return cls([opposites[positive.casefold()], positive], "binary")
+        if len(others) == 1 and not flags:
+            return cls([*others.values(), positive], "binary")
+        return cls([f"not_{positive}", positive], "rest")
+
+    @property
+    def cells(self) -> int:
+        return cell_count(True, MAX_AUDITED_CLASSES if self.kind == "growing" else len(self.names))
+
+    def index(self, label: str | None) -> float:
+        """Return the label's class: NaN for null, and -1 for none of them."""
+        if len(self._exact) != len(self.names):
+            self._exact = {name: place for place, name in enumerate(self.names)}
+            self._loose = {_plain(name): place for name, place in reversed(self._exact.items())}
+        if label is None or label in self._exact:
+            return NAN if label is None else self._exact[label]
+        plain = _plain(label)
+        if plain in self._loose or plain in NULLS:
+            return self._loose.get(plain, NAN)
+        if self.kind == "growing":
+            if len(self.names) == MAX_AUDITED_CLASSES:
+                raise InputError(
+                    f"sets and labels name more than {MAX_AUDITED_CLASSES:,} classes, which is the limit"
+                )
+            self.names.append(label.strip())
+            return len(self.names) - 1
+        # A binary model's labels may be flags for the class that has the probability.
+        if self.kind != "listed" and plain in ("0", "1") and _plain(self.names[1]) not in ("0", "1"):
+            return int(plain)
+        return 0 if self.kind == "rest" else -1
+
+    def bits(self, text: str | None) -> list[float]:
+        """Return a served set as cells."""
+        names = names_in(text)
+        if names is None:
+            return [NAN] * self.cells
+        cells = [0] * self.cells
+        for name in names:
+            if (place := self.index(name)) >= 0:
+                cell, bit = divmod(int(place), CLASSES_PER_CELL)
+                cells[cell] |= 1 << bit
+        return [float(cell) for cell in cells]

@@ -1,0 +1,130 @@
+"""Finds the columns by name, and from them the task."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+import polars as pl
+
+from cpmon.config import Config
+from cpmon.errors import InputError
+from cpmon.logs import cells
+from cpmon.logs.classes import Classes
+
+ROLES = ("id", "prediction", "lower", "upper", "set", "label", "timestamp", "label_timestamp")
+"""The columns that a setting of the same name can rename."""
+MAX_FEATURES = 5000
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()
+
+
+class Header:
+    """The names of some rows' columns, matched without regard to case or surrounding spaces."""
+
+    def __init__(self, names: Iterable[str], config: Config) -> None:
+        self.names, self._config = list(names), config
+        self._spellings: dict[str, list[str]] = {}
+        for name in self.names:
+            self._spellings.setdefault(_plain(name), []).append(name)
+
+    def find(self, name: str) -> str | None:
+        """Return how the rows spell this column, if they have it."""
+        spellings = self._spellings.get(_plain(name), [])
+        if len(spellings) <= 1:
+            return spellings[0] if spellings else None
+        if name in spellings and _plain(name).startswith(_plain(self._config.probabilities)):
+            return name
+        raise InputError(
+            f"the columns {' and '.join(map(repr, spellings))} both match {name!r}; drop or rename one"
+        )
+
+    def role(self, role: str) -> str | None:
+        """Return the column that plays one of the `ROLES`, or else the column of that name."""
+        return self.find(getattr(self._config, role) if role in ROLES else role)
+
+    def require(self, role: str, purpose: str = "") -> str:
+        if (found := self.role(role)) is not None:
+            return found
+        name = getattr(self._config, role) if role in ROLES else role
+        remedy = f"Name it with --{role} or {role}=" if role in ROLES else "Add it, with nulls if need be"
+        raise InputError(
+            f"no column {name!r}{f' ({purpose})' if purpose else ''}; {self.listing()}. {remedy}"
+        )
+
+    def check_renamed(self, *roles: str) -> None:
+        """Refuse rows without a column that the user has named: it must be a slip."""
+        for role in roles:
+            if getattr(self._config, role) != role:
+                self.require(role)
+
+    def listing(self) -> str:
+        shown = ", ".join(repr(name[:60]) for name in self.names[:30])
+        return f"the rows have {shown or 'no columns'}{', ...' if len(self.names) > 30 else ''}"
+
+    def probabilities(self) -> dict[str, str]:
+        """Return the probability column of each class."""
+        prefix, taken = _plain(self._config.probabilities), {self.role(role) for role in ROLES}
+        found = [name for name in self.names if _plain(name).startswith(prefix) and name not in taken]
+        return {name.strip()[len(prefix) :].strip() or name.strip(): name for name in found}
+
+    def features(self) -> list[str]:
+        """Return the features in the order of their names, so that the order of columns changes nothing."""
+        taken = {self.role("label"), self.role("label_timestamp")}
+        found: set[str] = set()
+        for pattern in self._config.features:
+            exact = self.find(pattern)
+            matches = {exact} if exact else {n for n in self.names if fnmatchcase(_plain(n), _plain(pattern))}
+            if exact and exact in taken:
+                raise InputError(f"{exact!r} cannot be a feature, since it is not known at the prediction")
+            if not matches and pattern not in Config.model_fields["features"].default:
+                raise InputError(f"no column matches the feature {pattern!r}; {self.listing()}")
+            found |= matches - taken if exact else matches - {self.role(role) for role in ROLES}
+        if len(found) > MAX_FEATURES:
+            raise InputError(
+                f"{len(found):,} features are more than the limit of {MAX_FEATURES:,}; name fewer"
+            )
+        return sorted((name.strip() for name in found), key=_plain)
+
+
+def discover(frame: pl.DataFrame, config: Config) -> tuple[Classes | None, bool]:
+    """Return the classes, or None for regression, and whether there are outputs to make sets from."""
+    header = Header(frame.columns, config)
+    header.check_renamed("prediction")
+    probabilities, prediction = header.probabilities(), header.role("prediction")
+    if probabilities and prediction and config.prediction == "prediction":
+        if _names_classes(frame[prediction], list(probabilities)):
+            prediction = None
+        else:
+            raise InputError(
+                f"the rows have both {prediction!r} and probabilities such as {next(iter(probabilities.values()))!r}, "
+                "so the task is unclear. Drop one, or give another prefix for probabilities with --probabilities"
+            )
+    if prediction:
+        return None, True
+    if len(probabilities) == 1:
+        label = header.role("label")
+        labels = cells.texts(frame[label]).drop_nulls().unique().sort().head(100) if label else []
+        return Classes.binary(next(iter(probabilities)), labels), True
+    if probabilities:
+        return Classes(list(probabilities)), True
+    if header.role("set"):
+        return Classes([], "growing"), False
+    if header.role("lower") or header.role("upper"):
+        return None, config.score is not None
+    raise InputError(
+        f"no model output found; {header.listing()}. Give {config.prediction!r} for regression (or name it with "
+        f"--prediction or prediction=), '{config.probabilities}<class>' for each class, or the served "
+        f"{config.lower!r} and {config.upper!r}, or {config.set!r}"
+    )
+
+
+def _names_classes(column: pl.Series, names: list[str]) -> bool:
+    """Whether a prediction column only holds the predicted class, as classifiers often log it."""
+    predicted = cells.texts(column).drop_nulls().unique()
+    if len(predicted) > max(len(names), 2):
+        return False
+    if len(names) == 1:
+        return cells.is_categorical(column) is not False or set(predicted) <= {"0", "1", "true", "false"}
+    classes = Classes(names)
+    return all(classes.index(value) >= 0 for value in predicted)

@@ -1,0 +1,99 @@
+"""Reads one clean row without building a frame, which would take longer than all else that a prediction does.
+
+Whatever is unusual raises one of `UNUSUAL`, and the caller then hands the row to `Layout`.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from cpmon.engine.events import KEY, LABEL, LABEL_TIME, LONE_LABEL, PREDICTION, TIME, VALUES
+from cpmon.logs import cells
+from cpmon.logs.cells import NAN
+from cpmon.logs.columns import Header
+from cpmon.logs.layout import Layout
+from cpmon.logs.tables import as_text
+
+UNUSUAL = (TypeError, ValueError, OverflowError, AttributeError)
+_NUMBERS = (float, int, np.floating, np.integer)
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, _NUMBERS):
+        return float(value)
+    if value is None:
+        return NAN
+    raise TypeError(value)
+
+
+def _bound(value: Any) -> float:
+    if (bound := _number(value)) != bound:
+        raise ValueError(value)
+    return bound
+
+
+def _category(value: Any) -> float:
+    return cells.category(as_text(value))
+
+
+class SingleRows:
+    """Turns a dict into the list of an event's fields. What to do with each key is worked out once."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._keys: tuple[str, ...] | None = None
+        self._steps: list[tuple[int, str, Callable[[Any], float]]] = []
+        self._blank = [PREDICTION, 0.0] + [NAN] * (layout.width - KEY)
+        self._rest = self._blank[TIME:]
+        classes = layout.classes
+        self._label = _number if classes is None else lambda value: classes.index(as_text(value))
+        self._id: str | None = None
+        self._set: str | None = None
+        self._binary = False
+
+    def prediction(self, row: Mapping[str, Any]) -> tuple[Any, list[float]]:
+        """Return the row's id and fields."""
+        if tuple(row) != self._keys:
+            self._plan(tuple(row))
+        event = self._blank.copy()
+        for field, name, read in self._steps:
+            value = row[name]
+            event[field] = value if type(value) is float and read is _number else read(value)
+        if self._binary:
+            event[VALUES] = 1 - event[VALUES + 1]
+        if self._set is not None and (layout := self._layout).classes:
+            event[layout.logged_at : layout.needs_at] = layout.classes.bits(as_text(row[self._set]))
+        name = None if self._id is None else row[self._id]
+        event[KEY], event[KEY + 1] = cells.key(name)
+        return name, event
+
+    def label(self, name: Any, label: Any) -> list[float]:
+        return [LONE_LABEL, 0.0, *cells.key(name), self._label(label), *self._rest]
+
+    def _plan(self, keys: tuple[str, ...]) -> None:
+        layout, header = self._layout, Header(keys, self._layout.config)
+        sources = layout.sources(header)
+        self._keys, self._binary = None, layout.forecasts and VALUES not in sources
+        if any(need.derive for need in layout.needs) or (self._binary and not layout.classes):
+            raise TypeError("some fields are computed from the frame")
+        self._id = header.role("id")
+        self._set = sources.pop(layout.logged_at, None) if layout.classes else None
+        self._steps = [(field, name, self._reader(field)) for field, name in sources.items()]
+        self._keys = keys
+
+    def _reader(self, field: int) -> Callable[[Any], float]:
+        layout = self._layout
+        if field >= layout.features_at:
+            categorical = layout.categorical[field - layout.features_at]
+            return self._unsettled if categorical is None else _category if categorical else _number
+        if layout.logged_at <= field < layout.needs_at:
+            return _bound
+        return self._label if field == LABEL else cells.seconds if field in (TIME, LABEL_TIME) else _number
+
+    def _unsettled(self, value: Any) -> float:
+        """A feature's first value settles its type, which is the layout's work."""
+        if value is None:
+            return NAN
+        self._keys = None
+        raise TypeError(value)

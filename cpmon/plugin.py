@@ -1,0 +1,72 @@
+"""All that a plugin imports. The built-in ones use nothing else."""
+
+from cpmon.engine.block import ARRIVED_AT, ISSUED_AT, Block
+from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, kernel, reduction
+from cpmon.engine.keys import uniform
+from cpmon.engine.pending import Column
+from cpmon.engine.quantiles import order_statistic, rank, slide
+from cpmon.engine.sets import HIGH, LOW, SCALE, covers, interval_fit
+from cpmon.engine.state import Stateful
+from cpmon.engine.window import Weights, Window
+from cpmon.errors import InputError
+from cpmon.hookspecs import hookimpl
+from cpmon.kinds import (
+    MAX_WINDOW,
+    Choice,
+    Detector,
+    Guarantee,
+    Method,
+    MethodOptions,
+    Need,
+    Options,
+    Plugin,
+    Policy,
+    Regime,
+    Schema,
+    Score,
+    Setup,
+    SlidingOptions,
+)
+
+__all__ = [
+    "ARRIVED_AT",
+    "HIGH",
+    "ISSUED_AT",
+    "LOW",
+    "MAX_WINDOW",
+    "SCALE",
+    "Array",
+    "Block",
+    "Bools",
+    "Choice",
+    "Column",
+    "Detector",
+    "Floats",
+    "Guarantee",
+    "InputError",
+    "Ints",
+    "Method",
+    "MethodOptions",
+    "Need",
+    "Options",
+    "Plugin",
+    "Policy",
+    "Regime",
+    "Schema",
+    "Score",
+    "Setup",
+    "SlidingOptions",
+    "Stateful",
+    "Weights",
+    "Window",
+    "covers",
+    "hookimpl",
+    "inline",
+    "interval_fit",
+    "kernel",
+    "order_statistic",
+    "rank",
+    "reduction",
+    "slide",
+    "uniform",
+]

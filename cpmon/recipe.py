@@ -1,0 +1,172 @@
+"""Resolves a configuration into plugin classes and their options. A recipe is data: it holds no state."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from cpmon.catalogue import Catalogue
+from cpmon.config import Config, validated
+from cpmon.errors import InputError
+from cpmon.kinds import Choice, Detector, Method, Need, Plugin, Policy, Schema, Score
+
+HOOKS = ("weight", "level_update", "threshold_correction")
+FIXED_SCORES = {False: "absolute", True: "lac"}
+"""The score that is used unless another is chosen, for regression and for classes."""
+
+Kind = TypeVar("Kind", bound=Plugin, covariant=True)
+
+
+@dataclass(frozen=True)
+class Part(Generic[Kind]):
+    plugin: type[Kind]
+    options: Any
+    hooks: tuple[str, ...] = ()
+    """The hooks that a method contributes."""
+
+
+@dataclass(frozen=True)
+class Blend:
+    """One candidate: a score, and the methods whose hooks act on it."""
+
+    name: str
+    score: Part[Score]
+    methods: tuple[Part[Method], ...]
+    window: int | None
+    why: str = ""
+
+
+class Recipe:
+    """The plugins of one monitor, for rows of one schema."""
+
+    def __init__(self, config: Config, catalogue: Catalogue, schema: Schema) -> None:
+        self._config, self._catalogue, self._schema = config, catalogue, schema
+        self._takers: dict[str, set[str]] = {key: set() for key in config.options}
+        self._known: set[str] = set()
+        self._reserved: set[str] = set()
+
+        self.policy: Part[Policy] | None = None
+        choices: Sequence[Choice] = [Choice(config.method)]
+        score = config.score
+        policy = find_policy(config.method, catalogue)
+        if policy is not None:
+            self.policy = self._part(policy)
+            self._reserved = set(policy.Options.model_fields)
+            choices = policy.choices(self.policy.options, config.alpha, schema)
+            score = score or policy.score
+        fixed = FIXED_SCORES[schema.classify]
+        self.blends = [self._blend(choice, score or fixed) for choice in choices]
+        # The baseline and the detector need a score that never adapts.
+        chosen = self._score(config.score or fixed)
+        self.fixed = chosen if chosen.plugin.pure else self._score(fixed)
+        self.detector: Part[Detector] | None = None
+        if self.policy or config.detect:
+            self.detector = self._part(catalogue.find(config.detector, "detector", Detector))
+        self._check_options()
+
+    def parts(self) -> Iterator[Part[Plugin]]:
+        yield self.fixed
+        for blend in self.blends:
+            yield blend.score
+            yield from blend.methods
+        yield from (part for part in (self.policy, self.detector) if part)
+
+    def needs(self) -> list[Need]:
+        """Return the further columns to read, and refuse plugins that do not suit the task."""
+        task = "classification" if self._schema.classify else "regression"
+        needs: dict[str, Need] = {}
+        for part in self.parts():
+            if task not in part.plugin.tasks:
+                raise InputError(f"{part.plugin.name!r} does not serve {task}, which these rows call for")
+            for need in part.plugin.needs(part.options, self._schema):
+                needs.setdefault(need.name, need)
+        return list(needs.values())
+
+    def uses_features(self) -> bool:
+        return any(part.plugin.uses_features(part.options) for part in self.parts())
+
+    def _blend(self, choice: Choice, score: str) -> Blend:
+        found = find_methods(choice.method, self._catalogue)
+        methods = tuple(self._part(plugin, choice.options, hooks) for plugin, hooks in found)
+        windows = [part.options.window for part in methods if part.options.window]
+        inherited: dict[str, Any] = {}
+        for part in methods:
+            if required := part.plugin.score_name(part.options):
+                score, inherited = required, dict(part.options)
+        window = max(windows, default=None)
+        return Blend(choice.method, self._score(score, inherited), methods, window, choice.why)
+
+    def _score(self, name: str, inherited: Mapping[str, Any] | None = None) -> Part[Score]:
+        return self._part(self._catalogue.find(name, "score", Score), inherited)
+
+    def _part(
+        self, plugin: type[Kind], defaults: Mapping[str, Any] | None = None, hooks: tuple[str, ...] = ()
+    ) -> Part[Kind]:
+        """Give a plugin the options it declares: the defaults handed down, then the user's."""
+        declared = plugin.Options.model_fields
+        values = {name: value for name, value in (defaults or {}).items() if name in declared}
+        self._known.update(declared)
+        for name in declared:
+            bare = [] if name in self._reserved else [name]
+            for key in (*bare, f"{plugin.name}.{name}"):
+                if key in self._config.options:
+                    values[name] = self._config.options[key]
+                    # All methods share the window, and a score may inherit a method's option.
+                    inherits = issubclass(plugin, Score) and name in (defaults or ())
+                    self._takers[key].add("" if name == "window" or inherits else plugin.name)
+        return Part(plugin, validated(plugin.Options, values, f"{plugin.name}: "), hooks)
+
+    def _check_options(self) -> None:
+        for key, takers in self._takers.items():
+            if not takers:
+                known = ", ".join(sorted(self._known))
+                raise InputError(
+                    f"unknown option {key!r} for method {self._config.method!r}; it takes {known}"
+                )
+            if len(takers - {""}) > 1:
+                spellings = " or ".join(f"{name}.{key}" for name in sorted(takers - {""}))
+                raise InputError(f"the option {key!r} is ambiguous here; write {spellings}")
+
+
+def find_policy(name: str, catalogue: Catalogue) -> type[Policy] | None:
+    if name in catalogue.names() and issubclass(plugin := catalogue.load(name), Policy):
+        return plugin
+    return None
+
+
+def find_methods(name: str, catalogue: Catalogue) -> list[tuple[type[Method], tuple[str, ...]]]:
+    """Return the methods in a name such as `nexcp+aci+lp_robust:threshold_correction`, and the hooks of each."""
+    found: list[tuple[type[Method], tuple[str, ...]]] = []
+    providers: dict[str, str] = {}
+    for term in name.split("+"):
+        method, _, only = term.strip().partition(":")
+        plugin = catalogue.find(method, "method", Method, Policy)
+        if not issubclass(plugin, Method):
+            raise InputError(f"{method!r} picks among methods, so it cannot be a part of {name!r}")
+        hooks = tuple(hook for hook in HOOKS if hasattr(plugin, hook))
+        if only and only not in hooks:
+            raise InputError(f"{method!r} has no hook {only!r}; it has {', '.join(hooks) or 'none'}")
+        hooks = (only,) if only else hooks
+        for hook in hooks:
+            if hook in providers:
+                raise InputError(
+                    f"{providers[hook]!r} and {method!r} both provide {hook}; drop one, "
+                    "or take a single hook of a method as in 'aci+lp_robust:threshold_correction'"
+                )
+            providers[hook] = method
+        found.append((plugin, hooks))
+    return found
+
+
+def check(config: Config, catalogue: Catalogue) -> None:
+    """Refuse unknown names and wrong options before any row has shown the task."""
+    errors = []
+    for classify in (False, True):
+        try:
+            recipe = Recipe(config, catalogue, Schema(classify, ("a", "b") * classify, ("x",), ()))
+        except InputError as error:
+            errors.append(error)
+        else:
+            for part in recipe.parts():
+                part.plugin.check(part.options, config.alpha)
+            return
+    raise errors[0]

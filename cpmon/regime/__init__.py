@@ -1,0 +1,1 @@
+"""What stands behind every method: the coverage guard, the audit of issued sets, and its alarms."""
