@@ -3,86 +3,86 @@
 import numpy as np
 
 from cpmon.engine.block import Block
-from cpmon.engine.jit import Array, Bools, Floats, Ints, kernel
-from cpmon.engine.quantiles import order_statistic, rank, slide
-from cpmon.engine.sets import covers, least_threshold
+from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, kernel
+from cpmon.engine.sets import HIGH, LOW, SCALE, covers, least_threshold
 from cpmon.engine.state import Stateful
 from cpmon.kinds import Setup
 
-RECENT = 500
-CAP = 24.0
-ACCOUNT = np.dtype(
-    [(name, "f8") for name in ("alpha", "debt", "delay")] + [("count", "i8"), ("issued", "i8")]
-)
+CAP = 80
+"""The debt from which sets are infinite, in standard deviations of one label's miss: 24 at alpha 0.1."""
+CAP_PER_DELAY = 3
+"""What each label of delay adds to the cap, since misses go on landing after the sets have widened."""
+
+_FREE, _FREE_PER_DELAY = 0.4, 0.2
+"""The debt that leaves sets as they are, as a share of the cap without delay, and per label of delay."""
+_CLASS_POWER = 6
+_ACCOUNT = np.dtype([(name, "f8") for name in ("alpha", "cap", "debt", "delay", "labels")])
+_THRESHOLD, _LABELS = range(2)
 
 
 class Guard(Stateful):
-    """Keeps debt = max(0, debt + miss - alpha) on the issued sets, and issues everything at a cap."""
+    """Keeps debt = max(0, debt + miss - alpha) on the issued sets, widens as it grows, and gives up at a cap.
 
-    state = ("account", "recent", "ordered")
+    If at most D other labels arrive between a prediction and its own, any T consecutive labels hold at most
+    alpha T + 80 sqrt(alpha (1 - alpha)) + 4 D + 1 misses. The proof is in docs/auto.md.
+    """
+
+    state = ("account",)
 
     def __init__(self, setup: Setup) -> None:
-        self.account = np.zeros(1, ACCOUNT)
+        self.account = np.zeros(1, _ACCOUNT)
         self.account["alpha"] = setup.alpha
-        self.recent, self.ordered = np.zeros(RECENT), np.zeros(RECENT)
-        self._issued = setup.column("guard threshold")
+        self.account["cap"] = CAP * (setup.alpha * (1 - setup.alpha)) ** 0.5
+        self._issued = setup.column("guard", 2)
         self._classify = setup.classify
 
     def calibrate(self, score: Floats) -> None:
-        """Start from the calibration scores of the candidates' score."""
-        last = score[-RECENT:]
-        self.recent[: len(last)], self.ordered[: len(last)] = last, np.sort(last)
-        self.account["count"] = len(last)
+        """Calibration rows were issued no sets, so they leave no debt."""
 
     def widen(self, block: Block, fit: Floats, score: Floats, threshold: Floats) -> Floats:
-        """Return the thresholds to issue, given the picked candidates' fits, scores and thresholds."""
-        return _widen(
-            self.account,
-            self.recent,
-            self.ordered,
-            self._issued.values,
-            block.is_label,
-            block.slot,
-            block.row,
-            block.label,
-            fit,
-            score,
-            threshold,
-            self._classify,
-        )
+        """Return the thresholds to issue, given the picked candidates' fits and thresholds."""
+        events = block.is_label, block.slot, block.label
+        return _scan(self.account, self._issued.values, *events, fit, threshold, self._classify)
 
 
 @kernel
-def _widen(
+def _scan(
     accounts: Array,
-    recent: Floats,
-    ordered: Floats,
     issued: Floats,
     is_label: Bools,
     slot: Ints,
-    row: Ints,
     label: Floats,
     fit: Floats,
-    score: Floats,
     threshold: Floats,
     classify: bool,
 ) -> Floats:
-    account = accounts[0]
-    result = threshold.copy()
+    account, result = accounts[0], threshold.copy()
     for i in range(len(slot)):
-        size, place = min(account["count"], RECENT), account["count"] % RECENT
         if is_label[i]:
-            miss = not covers(fit, i, issued[slot[i]], label[i], classify)
-            account["debt"] = max(0.0, account["debt"] + miss - account["alpha"])
-            account["delay"] += (account["issued"] - row[i] - account["delay"]) / 100
-            slide(ordered, size, size == RECENT, recent[place], score[i])
-            recent[place] = score[i]
-            account["count"] += 1
+            own = issued[slot[i], _THRESHOLD]
+            # An infinite set misses only a label that is none of the classes, which no widening would mend.
+            if own < np.inf or covers(fit, i, own, label[i], classify):
+                miss = not covers(fit, i, own, label[i], classify)
+                account["debt"] = max(0.0, account["debt"] + miss - account["alpha"])
+            # The delay follows the 90th percentile in bounded steps, so that a straggler cannot lift the cap.
+            gap = account["labels"] - issued[slot[i], _LABELS] - account["delay"]
+            account["delay"] += min(max(gap, -0.1), 1.0)
+            account["labels"] += 1
             continue
-        account["issued"] = row[i]
-        used = account["debt"] / (CAP + account["delay"])
-        if used > 0.5:
-            wider = order_statistic(ordered, size, min(rank(size, 2 * account["alpha"] * (1 - used)), size))
-            result[i] = np.inf if used >= 1 else max(result[i], wider)
-        issued[slot[i]] = result[i] = max(result[i], least_threshold(fit, i, classify))
+        free = _FREE * account["cap"] + _FREE_PER_DELAY * account["delay"]
+        used = (account["debt"] - free) / (account["cap"] + CAP_PER_DELAY * account["delay"] - free)
+        own = max(result[i], least_threshold(fit, i, classify))
+        if used > 0 and own < np.inf:
+            own = np.inf if used >= 1 else _widened(fit, i, own, 1 - used, classify)
+        result[i] = issued[slot[i], _THRESHOLD] = own
+        issued[slot[i], _LABELS] = account["labels"]
     return result
+
+
+@inline
+def _widened(fit: Floats, i: int, threshold: float, left: float, classify: bool) -> float:
+    """Divide the width, or shrink the chance that a class needs to get in, by what is `left` below the cap."""
+    if classify:
+        return max(threshold, 1 - (1 - threshold) * left**_CLASS_POWER) if threshold < 1 else threshold
+    half_width = (fit[i, HIGH] - fit[i, LOW]) / 2 / fit[i, SCALE] + threshold
+    return float(threshold + max(half_width, 0.0) * (1 / left - 1))

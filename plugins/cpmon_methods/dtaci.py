@@ -6,7 +6,20 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from cpmon.plugin import Block, Floats, Guarantee, Ints, Method, Setup, SlidingOptions, hookimpl, kernel
+from cpmon.plugin import (
+    Array,
+    Block,
+    Floats,
+    Guarantee,
+    Ints,
+    Method,
+    Setup,
+    SlidingOptions,
+    hookimpl,
+    kernel,
+)
+
+_PROGRESS = np.dtype([(name, "f8") for name in ("row", "labels", "scores", "delay")])
 
 
 class DtACIOptions(SlidingOptions):
@@ -20,13 +33,17 @@ class DtACIOptions(SlidingOptions):
     """How strongly an expert's loss lowers its probability."""
     sigma: float | None = Field(None, ge=0, le=1)
     """The share of probability that is spread evenly at each label."""
+    patience: float | None = Field(None, gt=0)
+    """The label delay, in predictions, at which the steps are halved. Without it, they ignore the delay."""
+    leeway: float | None = Field(None, ge=1)
+    """Keeps each level within this factor of alpha, and its set finite if that of alpha is."""
 
 
 class DtACI(Method):
     """Runs ACI with several steps and issues their mean level, weighted by recent pinball loss.
 
     Each expert moves by its own miss. A late label is held against the levels that the experts had when it
-    was issued.
+    was issued. With late labels the paper's steps oscillate; `patience` and `leeway` mend that, and depart from it.
 
     >>> import cpmon
     >>> monitor = cpmon.Monitor(method="dtaci")
@@ -40,7 +57,7 @@ class DtACI(Method):
 
     name = "dtaci"
     Options = DtACIOptions
-    state = ("levels", "probabilities")
+    state = ("levels", "probabilities", "progress")
     guarantee = Guarantee(
         "None on coverage. On each stretch of `horizon` labels its pinball loss is near the best expert's.",
         "Labels arrive before the next prediction.",
@@ -52,22 +69,23 @@ class DtACI(Method):
         self.levels, self.probabilities = np.full(experts, setup.alpha), np.full(experts, 1 / experts)
         self._issued = setup.column("levels", experts)
         self._gammas = np.array(options.gammas)
-        self._eta = options.eta or default_eta(setup.alpha, experts, options.horizon)
-        self._sigma = 1 / (2 * options.horizon) if options.sigma is None else options.sigma
+        self.progress = np.zeros(1, _PROGRESS)
+        self._settings = (
+            setup.alpha,
+            options.eta or default_eta(setup.alpha, experts, options.horizon),
+            1 / (2 * options.horizon) if options.sigma is None else options.sigma,
+            options.patience or np.inf,
+            options.leeway or np.inf,
+            float(options.window or 0),
+        )
+
+    def calibrate(self, block: Block, score: Floats) -> None:
+        self.progress["scores"] = min(len(score), self.options.window or len(score))
 
     @hookimpl
     def level_update(self, block: Block, p_value: Floats) -> Floats:
-        return _follow(
-            self.levels,
-            self.probabilities,
-            self._issued.values,
-            block.slot,
-            p_value,
-            self._gammas,
-            self.setup.alpha,
-            self._eta,
-            self._sigma,
-        )
+        experts = self.levels, self.probabilities, self._gammas, self._issued.values
+        return _follow(*experts, self.progress, block.slot, block.row, p_value, *self._settings)
 
     def report(self) -> dict[str, float]:
         return {"level": float(self.levels @ self.probabilities)}
@@ -81,27 +99,40 @@ def default_eta(alpha: float, experts: int, horizon: int) -> float:
 def _follow(
     levels: Floats,
     probabilities: Floats,
-    issued: Floats,
-    slot: Ints,
-    p_value: Floats,
     gammas: Floats,
+    issued: Floats,
+    progresses: Array,
+    slot: Ints,
+    row: Ints,
+    p_value: Floats,
     alpha: float,
     eta: float,
     sigma: float,
+    patience: float,
+    leeway: float,
+    window: float,
 ) -> Floats:
-    mean, losses = np.zeros(len(slot)), np.empty(len(levels))
+    progress, mean, losses = progresses[0], np.zeros(len(slot)), np.empty(len(levels))
     for i in range(len(slot)):
         if np.isnan(p_value[i]):
+            progress["row"] = row[i]
             for j in range(len(levels)):
                 issued[slot[i], j] = levels[j]
                 mean[i] += probabilities[j] * levels[j]
             continue
-        least = np.inf
+        progress["delay"] += (progress["row"] - row[i] - progress["delay"]) / min(progress["labels"] + 1, 100)
+        progress["labels"] += 1
+        progress["scores"] += progress["scores"] < window
+        pace = 1 / (1 + progress["delay"] / patience)
+        lowest, highest, least = -np.inf, np.inf, np.inf
+        if leeway < np.inf:
+            lowest = max(alpha / leeway, min(alpha, 1 / progress["scores"]))
+            highest = min(alpha * leeway, (1 + alpha) / 2)
         for j in range(len(levels)):
             margin = p_value[i] - issued[slot[i], j]
             losses[j] = alpha * margin - min(margin, 0.0)
             least = min(least, losses[j])
-            levels[j] += gammas[j] * (alpha - (margin <= 0))
+            levels[j] = min(max(levels[j] + pace * gammas[j] * (alpha - (margin <= 0)), lowest), highest)
         total = 0.0
         for j in range(len(levels)):
             # Taking off the least loss changes no ratio, and keeps a large eta from rounding all to 0.

@@ -1,0 +1,95 @@
+"""The learned score."""
+
+import numpy as np
+
+from cpmon.plugin import Array, Block, Floats, Options, Score, Setup, hookimpl
+from cpmon_scores.learned import classes, inputs, intervals, network, stack
+
+_REHEARSED = 1000
+
+
+class Learned(Score):
+    """Recentres and rescales intervals, and recalibrates probabilities, from the labels received so far.
+
+    A small network learns what the features and the model's output say about its errors. A stack of signals
+    corrects that by the latest labels, trusting each only as far as it has proved useful at the present
+    label delay. A fit depends on earlier labels alone. The score changes as it learns, so scores are not
+    exchangeable: use it with a sliding window, behind the guard of `auto` or with an adaptive method.
+
+    >>> import cpmon
+    >>> x = np.random.default_rng(0).normal(size=2000)
+    >>> log = {"x_0": x, "prediction": np.zeros(2000), "label": 3 * x + np.sin(1000 * x)}
+    >>> plain, learned = (
+    ...     cpmon.replay(log, warmup=1000, method="aci", score=score).summary["mean_size"]
+    ...     for score in ("absolute", "learned")
+    ... )
+    >>> learned < plain / 3
+    True
+    """
+
+    name = "learned"
+    state = ("learners", "trust")
+
+    def __init__(self, setup: Setup, options: Options) -> None:
+        super().__init__(setup, options)
+        self.learners = self._new_learners()
+        if setup.classify:
+            self.trust = [stack.new_stacks(*classes.PRIORS)]
+            width = classes.KEPT + classes.KEPT_PER_CLASS * len(setup.classes)
+        else:
+            self.trust = [stack.new_stacks(*intervals.PRIORS), intervals.new_by_age()]
+            width = intervals.KEPT
+        self._kept = setup.column("signals", width, np.float32)
+
+    @classmethod
+    def uses_features(cls, options: Options) -> bool:
+        return True
+
+    @hookimpl
+    def score(self, block: Block) -> Floats:
+        return self._scan(self.learners, self._kept.values, block)
+
+    def calibrate(self, block: Block) -> Floats:
+        """Predict each row before learning from it. Then rehearse with late labels, to learn what to trust."""
+        fit = self._rehearse(self.learners, block, 0)
+        last = block.take(slice(-_REHEARSED, None))
+        for delay in stack.AGES[:0:-1]:
+            self._rehearse(self._new_learners(), last, delay)
+        return fit
+
+    def _rehearse(self, learners: list[Array], block: Block, delay: int) -> Floats:
+        """Play labelled rows to new learners, each label after `delay` more rows, and return the fits."""
+        inputs.survey(learners[0], block.take(slice(_REHEARSED)))
+        learners[4]["row"] = block.row[0] - 1
+        kept = np.zeros((delay + 1, self._kept.values.shape[1]), np.float32)
+        fits = []
+        for first in range(0, len(block), _REHEARSED):
+            issued = np.arange(first, min(first + _REHEARSED, len(block)))
+            rows = np.column_stack([issued, issued - delay]).ravel()
+            happens = rows >= 0
+            events = block.take(rows[happens])
+            events.is_label, events.slot = np.flatnonzero(happens) % 2 == 1, rows[happens] % len(kept)
+            events.label[~events.is_label] = np.nan
+            fits.append(self._scan(learners, kept, events)[~events.is_label])
+        return np.concatenate(fits)
+
+    def _scan(self, learners: list[Array], kept: Array, block: Block) -> Floats:
+        scan = classes.scan if self.setup.classify else intervals.scan
+        events = block.is_label, block.slot, block.row, block.label, block.outputs, block.features
+        return scan(*learners, *self.trust, kept, *events)
+
+    def _new_learners(self) -> list[Array]:
+        """Return the arrays that a scan starts with: codebook, weights, memory, targets and the recent past."""
+        setup, count = self.setup, len(self.setup.categorical) + 1
+        outputs = len(setup.classes) + 1 if setup.classify else intervals.OUTPUTS
+        memory = network.new_memory(count, 4 * outputs)
+        shared = [
+            inputs.new_codebook(setup.categorical, network.bin_count(count)),
+            network.new_weights(count, outputs, setup.seed),
+            memory,
+        ]
+        if setup.classify:
+            targets = np.zeros((len(memory), outputs), np.float32)
+            return [*shared, targets, np.zeros(1, classes.RECENT), classes.new_frequencies(outputs - 1)]
+        levels = np.zeros((count, 2**intervals.LEVEL_BITS), np.float32)
+        return [*shared, np.zeros(len(memory)), np.zeros(1, intervals.RECENT), levels]

@@ -1,0 +1,67 @@
+"""A stack: the weights of a few signals, fitted online by ridge regression with forgetting.
+
+It learns from the signals as they were when a set was issued, so one that has gone stale by the time it is used
+gets no weight. There is a stack for each age of the newest label.
+"""
+
+import numpy as np
+
+from cpmon.plugin import Floats, inline, kernel
+
+SIGNALS = 8
+GRADIENT, WEIGHT, PRIOR = range(SIGNALS, SIGNALS + 3)
+"""The rows of a stack that follow its matrix of second derivatives."""
+
+AGES = (0, 2, 8, 32, 128)
+"""A typical number of predictions since that of the newest label, for each stack."""
+
+_FORGETTING = 1e-3
+
+
+def new_stacks(*priors: list[float]) -> Floats:
+    """Return a stack for each age and prior, with the weights at the prior."""
+    stacks = np.zeros((len(AGES), len(priors), SIGNALS + 3, SIGNALS))
+    for place, prior in enumerate(priors):
+        stacks[:, place, WEIGHT:, : len(prior)] = prior
+    return stacks
+
+
+@inline
+def age_group(age: int) -> int:
+    return (age >= 1) + (age >= 4) + (age >= 16) + (age >= 64)
+
+
+@kernel
+def blend(stack: Floats, signals: Floats) -> float:
+    total = 0.0
+    for j in range(SIGNALS):
+        total += stack[WEIGHT, j] * signals[j]
+    return total
+
+
+@kernel
+def add_loss(stack: Floats, signals: Floats, pull: float, curvature: float) -> None:
+    """Add a term whose slope in the blend of these signals is minus `pull`."""
+    for j in range(SIGNALS):
+        stack[GRADIENT, j] += pull * signals[j]
+    for j in range(SIGNALS):
+        scaled = curvature * signals[j]
+        for k in range(SIGNALS):
+            stack[j, k] += scaled * signals[k]
+
+
+@kernel
+def settle(stack: Floats, ridge: float, share: float) -> None:
+    """Forget a `share` of one label's worth, and solve for each weight in turn with the others held."""
+    lost = _FORGETTING * share
+    for j in range(SIGNALS + 1):
+        for k in range(SIGNALS):
+            stack[j, k] *= 1 - lost
+    for j in range(SIGNALS):
+        stack[GRADIENT, j] += lost * ridge * (stack[PRIOR, j] - stack[WEIGHT, j])
+    for j in range(SIGNALS):
+        step = stack[GRADIENT, j] * (1 / (stack[j, j] + ridge))
+        stack[WEIGHT, j] += step
+        for k in range(SIGNALS):
+            stack[GRADIENT, k] -= step * stack[j, k]
+        stack[GRADIENT, j] = 0.0
