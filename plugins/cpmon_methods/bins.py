@@ -15,6 +15,7 @@ NULL = BINS - 1
 EVEN = ndtr(np.array([-2.8, -2.3, -1.85, -1.4, -1.0, -0.6, -0.2, 0.2, 0.6, 1.0, 1.4, 1.85, 2.3, 2.8]))
 """The ranks to cut at. They are evenly spaced for a normal variable, which keeps detail in the tails."""
 MOST_ROWS = 8192
+SMOOTH = 3
 
 
 def inputs_of(setup: Setup) -> tuple[tuple[str, ...], Bools]:
@@ -117,14 +118,14 @@ def normal_scores(share: Floats) -> Floats:
 
 
 def terms(normal: Floats) -> Floats:
-    """Return what an additive model may use of each column, with shape (columns, 2 + BINS, BINS).
+    """Return what an additive model may use of each column, with shape (columns, SMOOTH + BINS, BINS).
 
-    These are a slope, a bend, and each single bin.
+    These are a slope, a slope that levels off, a bend, and each single bin.
     """
     single = np.broadcast_to(np.eye(BINS), (len(normal), BINS, BINS))
-    return np.concatenate([normal[:, None], normal[:, None] ** 2, single], axis=1)
+    return np.concatenate([np.stack([normal, ndtr(normal), normal**2], axis=1), single], axis=1)
 
 
 def hurdles(columns: int) -> Floats:
     """Return the squared t statistic that each of `terms` must reach to stand out from so many columns."""
-    return np.asarray(2 * np.log(max(columns, 1)) + 4 + np.r_[0.0, 2.0, np.full(BINS, 5.0)])
+    return np.asarray(2 * np.log(max(columns, 1)) + 4 + np.r_[0.0, 0.0, 2.0, np.full(BINS, 5.0)])

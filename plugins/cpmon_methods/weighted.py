@@ -1,51 +1,170 @@
 """Weighted conformal prediction, for covariate shift."""
 
+import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, Self
 
 import numpy as np
+import polars as pl
+import pydantic
 
-from cpmon.plugin import Block, Floats, Guarantee, Method, MethodOptions, Need, Schema, Weights, Window, hookimpl
+from cpmon.plugin import (
+    Array,
+    Block,
+    Floats,
+    Guarantee,
+    InputError,
+    Method,
+    MethodOptions,
+    Need,
+    Schema,
+    Setup,
+    Weights,
+    hookimpl,
+)
+from cpmon_methods import bins, refits
+from cpmon_methods.density_ratio import DensityRatio
 
 RATIO = "density ratio"
+
+
+def _columns(rows: Any) -> dict[str, list[Any]] | None:
+    if rows is None:
+        return None
+    try:
+        table = pl.DataFrame(rows, strict=False)
+    except (TypeError, ValueError, pl.exceptions.PolarsError) as error:
+        raise ValueError(f"give rows as a frame, a dict of arrays or a list of dicts ({error})") from None
+    if table.height < 2:
+        raise ValueError("give at least two rows")
+    return {name.strip().lower(): table[name].to_list() for name in table.columns}
 
 
 class WeightedOptions(MethodOptions):
     ratio: str | Callable[..., Any] | None = None
     """The ratio of the live to the calibration input density, up to a constant: a column's name, or a
     function of a Polars frame of rows. Without it, the ratio is estimated from the features."""
+    target: Annotated[dict[str, list[Any]] | None, pydantic.BeforeValidator(_columns)] = None
+    """Unlabelled rows to estimate the ratio from. Without them, it follows the rows that are predicted."""
+    finite: bool = False
+    """Whether to cap estimated weights at alpha / 2 of their sum, so that none makes its set infinite."""
+    cautious: bool = False
+    """Whether to allow for the noise that estimated weights add, while no labels enter the window."""
+
+    @pydantic.model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.ratio is not None and (self.target is not None or self.finite or self.cautious):
+            raise ValueError("target, finite and cautious are for an estimated ratio; drop them or ratio")
+        return self
 
 
 class Weighted(Method):
     """Each score counts as much as its row's density ratio, and so does the test point.
+
+    An estimated ratio is refitted every 128 predictions. Without features, it reads the model's output.
 
     Reference: Tibshirani, Barber, Candès and Ramdas (2019), Conformal Prediction Under Covariate Shift.
     """
 
     name = "weighted"
     Options = WeightedOptions
-    state = ("initial",)
+    state = ("initial", "estimate", "effective_size", "margin")
     guarantee = Guarantee(
         "Coverage is at least 1 - alpha.",
         "Rows are independent, the label given the inputs is unchanged, and the density ratio is exact.",
     )
 
+    def __init__(self, setup: Setup, options: WeightedOptions) -> None:
+        super().__init__(setup, options)
+        self.initial: Floats | None = None
+        self.estimate = DensityRatio() if options.ratio is None else None
+        self.effective_size = self.margin = 0.0
+        self._learns = options.ratio is None and options.target is None
+
     @classmethod
     def needs(cls, options: WeightedOptions, schema: Schema) -> list[Need]:
+        if options.target is not None:
+            missing = [name for name in schema.features if name.strip().lower() not in options.target]
+            if missing or not schema.features:
+                lacking = f"lacks {', '.join(missing)}" if missing else "needs rows that have features"
+                raise InputError(f"weighted: target {lacking}; give it the features of the calibration rows")
         ratio = options.ratio
         if callable(ratio):
             return [Need(RATIO, low=0, high=np.inf, derive=lambda rows: {RATIO: ratio(rows)})]
         return [Need(ratio, "the density ratio of each row", low=0, high=np.inf)] if ratio else []
 
+    @classmethod
+    def uses_features(cls, options: WeightedOptions) -> bool:
+        return options.ratio is None
+
+    def span(self, block: Block) -> int:
+        return refits.span(block) if self._learns else len(block)
+
     def calibrate(self, block: Block, score: Floats) -> None:
-        self.initial = self._ratio(block)[-(self.options.window or len(block)) :]
+        window = self.options.window
+        weights = np.ones(min(window or len(block), len(block)))
+        if self.estimate is None:
+            weights = self._supplied(block)[-len(weights) :]
+        else:
+            inputs = bins.inputs(block.features, block.outputs)
+            self.estimate.fit(inputs, bins.inputs_of(self.setup)[1], window)
+            if not self._learns:
+                self.estimate.aim(self._target())
+                weights = self._refit(self.estimate)
+        self.initial = self._noted(weights)
 
     @hookimpl
-    def weight(self, block: Block, window: Window) -> Weights:
-        return Weights(self._ratio(block), self.initial if block.start == 0 else None)
+    def weight(self, block: Block) -> Weights:
+        calibration, self.initial = self.initial, None
+        if self.estimate is None:
+            return Weights(self._supplied(block), calibration)
+        if refits.due(block) and self.estimate.catch_up():
+            calibration = self._refit(self.estimate)
+        inputs, slides = bins.inputs(block.features, block.outputs), self.options.window is not None
+        test = self.estimate.weigh(inputs, block.is_label, slides, self._learns)
+        return Weights(test + self.margin * ~block.is_label if self.margin else test, calibration)
 
-    def _ratio(self, block: Block) -> Floats:
+    def promise(self) -> Guarantee:
+        if self.estimate is None:
+            return self.guarantee
+        return Guarantee(
+            "Coverage is at least 1 - alpha, less half the ratio's mean error, which is unknown.",
+            "Rows are independent, the label given the inputs is unchanged, and the ratio was fitted on "
+            "other rows. Here it is fitted on the window itself, so the bound is approximate.",
+        )
+
+    def report(self) -> dict[str, Any]:
+        return {"effective_size": self.effective_size}
+
+    def _refit(self, estimate: DensityRatio) -> Floats:
+        alpha, unchecked = self.setup.alpha, self.options.cautious and estimate.stands_still()
+        weights = self._noted(estimate.refit(alpha / 2 if self.options.finite else None))
+        # A heavier test point lowers the level by as much as the weights raised coverage's standard error.
+        noise = (alpha * (1 - alpha)) ** 0.5 * max(self.effective_size**-0.5 - len(weights) ** -0.5, 0.0)
+        self.margin = float(min(noise, alpha / 4) * weights.sum()) if unchecked else 0.0
+        return weights
+
+    def _noted(self, weights: Floats) -> Floats:
+        """Keep the effective sample size of the weights that the whole window was last given."""
+        top = min(weights.max(), 1e290)
+        scaled = np.minimum(weights, top) / (top or 1.0)
+        self.effective_size = float(scaled.sum() ** 2 / max((scaled**2).sum(), 1.0))
+        return weights
+
+    def _supplied(self, block: Block) -> Floats:
         ratio = self.options.ratio
-        if ratio is None:
-            return np.ones(len(block))
         return block.columns[:, self.setup.index(RATIO if callable(ratio) else ratio)].copy()
+
+    def _target(self) -> Array:
+        """Return the target rows as a block holds features."""
+        columns = []
+        for name, categorical in zip(self.setup.features, self.setup.categorical, strict=True):
+            values = pl.Series(self.options.target[name.strip().lower()], strict=False)
+            if categorical:
+                texts = values.cast(pl.String).str.strip_chars()
+                values = pl.Series([zlib.crc32(text.encode()) % 2**24 if text else None for text in texts])
+            try:
+                columns.append(values.cast(pl.Float32).to_numpy())
+            except pl.exceptions.PolarsError:
+                raise InputError(f"weighted: {name} holds numbers, but not in target; give numbers") from None
+        return np.column_stack(columns)

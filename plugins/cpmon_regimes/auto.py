@@ -31,9 +31,10 @@ class Auto(Policy):
     @classmethod
     def choices(cls, options: AutoOptions, alpha: float, schema: Schema) -> list[Choice]:
         sliding = {"window": WINDOW, "finite": True}
+        cautious = sliding | {"cautious": True}
         return [
             Choice(options.stationary, sliding, "the calibration data fit the traffic"),
-            Choice(options.covariate_shift, sliding, "reweighting the scores makes up for moved inputs"),
+            Choice(options.covariate_shift, cautious, "reweighting the scores makes up for moved inputs"),
             Choice(options.adversarial, sliding, "it allows for a share of rows that are far out"),
             Choice(options.drift, DRIFT, "it follows the misses as they come"),
         ]
