@@ -11,7 +11,7 @@ import numpy as np
 from cpmon.plugin import Array, Floats, Stateful, inline, kernel
 from cpmon_methods import bins
 from cpmon_methods.bins import BINS, NULL
-from cpmon_regimes.streams import SIGN_LEFT, SIZE, SIZE_EXPECTED, SIZE_LEFT
+from cpmon_regimes.streams import SIGN_LEFT, SIZE, SIZE_EXPECTED, SIZE_LEFT, Reference
 
 NAT = 1024
 """One nat of evidence, in the units of an account."""
@@ -30,27 +30,25 @@ class Bets(Stateful):
 
     state = ("share", "gains", "wealth", "bar", "pace")
 
-    def fit(self, edges: Floats, reference: Array) -> None:
-        """Set the bets from the bins of the reference rows, in time order."""
-        rows, streams = reference.shape
-        counts = bins.totals(reference)
-        self.share = bins.shares(edges, counts)
-        normal = bins.normal_scores(self.share)
-        memory = _memory(normal[np.arange(streams), reference])
-        payoff = _tilts(self.share, *_shifts(self.share, normal))
+    def fit(self, reference: Reference) -> None:
+        found, self.share, values = reference
+        rows, streams = found.shape
+        memory = _memory(values[np.arange(streams), found])
+        payoff = _tilts(self.share, *_shifts(self.share, values))
 
         error = np.sqrt(memory / rows)[:, None]
         tolerance = np.tile(np.maximum(2.1 * error + 15 / rows, 0.08), BETS)
         tolerance[SIZE, TAIL:] = np.maximum(error[SIZE], 0.03)
         tolerance[[SIZE_LEFT, SIGN_LEFT], :TAIL] += MODEL_ERROR
+        tolerance[SIZE_LEFT, TAIL:] += MODEL_ERROR / 8
         spread = np.sqrt(_mean(self.share, (payoff - 1) ** 2))
         # With few rows the estimated shares are far from the counted ones, and neither may look like a shift.
-        price = np.maximum(_mean(counts / rows, payoff), 1) + tolerance[..., None] * spread
+        price = np.maximum(_mean(bins.totals(found) / rows, payoff), 1) + tolerance[..., None] * spread
         gains = np.floor(NAT * np.log(np.maximum(payoff / price, 1e-9)))
         self.gains = np.ascontiguousarray(gains.transpose(0, 2, 1), np.int16)
 
         # Rows that depend on one another hold less evidence. A payoff to a power below 1 is still fair.
-        peak = _peaks(self.gains, reference) / NAT
+        peak = _peaks(self.gains, found) / NAT
         self.pace = np.minimum(1 / memory, 9 / np.maximum(peak, 9))
         fed_by_labels = np.arange(streams) < SIZE_EXPECTED
         level = np.where(fed_by_labels, LABEL_RUN * BETS, INPUT_RUN * BETS * (streams - SIZE_EXPECTED))
@@ -85,7 +83,8 @@ def _shifts(share: Floats, z: Floats) -> tuple[Floats, Floats]:
     direction = np.concatenate([np.stack(moves * 2, axis=1), single], axis=1)
     size = np.tile(np.repeat([WEAK, STRONG, WEAK, WEAK], len(moves)), (len(z), 1))
 
-    direction[:SIZE_EXPECTED, TAIL:] = 0.0
+    # Labels that crowd into single bins, or into the middle, do no harm.
+    direction[:SIZE_EXPECTED, TAIL - 1 :] = direction[:SIZE_EXPECTED, len(moves) - 1] = 0.0
     for stream in (SIZE, SIZE_LEFT):
         top = np.flatnonzero(share[stream, :NULL])[-1]
         tails = np.arange(BINS) >= top - np.arange(4)[:, None]

@@ -38,8 +38,8 @@ class Evidence(Detector):
         rows = bins.sample(len(block))
         inputs, size, sign = self._watched(block.take(rows), score[rows])
         reference = self.streams.fit(inputs, self._categorical, size, sign)
-        self.bets.fit(self.streams.edges, reference)
-        self.verdict.fit(self.bets, reference)
+        self.bets.fit(reference)
+        self.verdict.fit(reference)
 
     def detect(self, block: Block, score: Floats) -> tuple[Ints, list[tuple[int, dict[str, Any]]]]:
         found = self.streams.read(*self._watched(block, score))
@@ -53,6 +53,9 @@ class Evidence(Detector):
             changes.append((event, explain(named, self.bets, self.verdict, self._names, self._categorical)))
 
     def _watched(self, block: Block, score: Floats) -> tuple[Array, Floats, Floats]:
-        """Return the inputs, and each label's size and sign. Classes have no sign."""
-        sign = np.zeros(len(score)) if self.setup.classify else block.label - block.outputs[:, 0]
+        """Return the inputs, and each label's size and sign."""
+        if self.setup.classify:
+            sign = (block.label != block.outputs.argmax(axis=1)).astype(np.float64)
+        else:
+            sign = block.label - block.outputs[:, 0]
         return bins.inputs(block.features, block.outputs), score, sign

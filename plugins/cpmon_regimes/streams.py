@@ -1,9 +1,11 @@
 """What the detector watches: each event as one bin in each of several streams.
 
 A prediction is read in its inputs, and in the size and sign of error that such inputs had in the reference.
-A label is read in its size (the fixed score), its sign (the residual, for regression), and in what is left
-of both once the expected part is taken off. Under covariate shift, what is left keeps its mean.
+A label is read in its size (the fixed score), its sign (the residual, or whether the top class was wrong),
+and in what is left of both once the expected part is taken off. Under covariate shift, what is left keeps its mean.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
@@ -19,13 +21,24 @@ UPPER = ndtr(np.array([-2.3, -1.7, -1.2, -0.8, -0.4, 0.0, 0.4, 0.8, 1.2, 1.6, 2.
 MOST_TERMS = 24
 
 
+class Reference(NamedTuple):
+    """The calibration rows as the streams see them."""
+
+    found: Array
+    """Each row's bin in each stream, in time order."""
+    share: Floats
+    """The estimated probability of each bin of each stream."""
+    values: Floats
+    """What each bin stands for, on a standard scale."""
+
+
 class Streams(Stateful):
     """The bins of every stream, and the additive model of size and sign on the inputs."""
 
     state = ("edges", "normal", "effects")
 
-    def fit(self, inputs: Array, categorical: Bools, size: Floats, sign: Floats) -> Array:
-        """Learn from the reference, and return its bins."""
+    def fit(self, inputs: Array, categorical: Bools, size: Floats, sign: Floats) -> Reference:
+        """Learn from the calibration rows."""
         edges = bins.edges_of(inputs, categorical)
         found = bins.binned(edges, inputs)
         terms = bins.terms(bins.normal_scores(bins.shares(edges, bins.totals(found))))
@@ -41,7 +54,16 @@ class Streams(Stateful):
         left = observed - expected
         derived = [bins.number_edges(left[SIZE], UPPER), *map(bins.number_edges, (left[SIGN], *expected))]
         self.edges = np.vstack([plain, *derived, edges])
-        return self.read(inputs, size, sign)
+        reference = self.read(inputs, size, sign)
+
+        share = bins.shares(self.edges, counts := bins.totals(reference))
+        values = bins.normal_scores(share)
+        for stream, rest in zip((SIZE_LEFT, SIGN_LEFT), left, strict=True):
+            # Ranks would not keep the mean.
+            held = np.flatnonzero(counts[stream])
+            means = np.bincount(reference[:, stream], rest, BINS)[held] / counts[stream, held]
+            values[stream] = np.interp(np.arange(BINS), held, (means - rest.mean()) / max(rest.std(), 1e-9))
+        return Reference(reference, share, values)
 
     def read(self, inputs: Array, size: Floats, sign: Floats) -> Array:
         """Return the bins of these events, with shape (events, streams)."""

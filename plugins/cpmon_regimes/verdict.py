@@ -10,7 +10,7 @@ from cpmon.plugin import Array, Bools, Floats, Ints, Regime, Stateful, inline, k
 from cpmon_methods import bins
 from cpmon_methods.bins import BINS, NULL
 from cpmon_regimes.bets import TAIL, Bets, settle
-from cpmon_regimes.streams import SIGN, SIGN_EXPECTED, SIGN_LEFT, SIZE, SIZE_EXPECTED, SIZE_LEFT
+from cpmon_regimes.streams import SIGN, SIGN_EXPECTED, SIGN_LEFT, SIZE, SIZE_EXPECTED, SIZE_LEFT, Reference
 
 STATIONARY, COVARIATE_SHIFT, ADVERSARIAL, DRIFT = map(int, Regime)
 STIRRING = 0.7
@@ -19,7 +19,7 @@ HOLD, LONGEST_HOLD = 200, 3200
 """Events below `STIRRING` that clear an alarm. One that comes back soon is held twice as long as before."""
 FAR_SHARE, MINORITY = 0.012, 0.25
 """A size is far out in this top share of the reference. An attack sends only a minority there."""
-BULK_CALM, BULK_DOUBTFUL, BULK_MOVED = 1.0, 4.0, 8.0
+BULK_CALM, BULK_DOUBTFUL, BULK_MOVED = 1.0, 4.0, 12.0
 """Nats of evidence on the bulk: to return to `adversarial`, to start as `drift`, and to turn to it."""
 
 ON_INPUTS, ON_SCORES = range(2)
@@ -41,22 +41,23 @@ class Verdict(Stateful):
 
     state = ("alarms", "shoulder", "bulk", "recent")
 
-    def fit(self, bets: Bets, reference: Array) -> None:
+    def fit(self, reference: Reference) -> None:
+        found, share, values = reference
         self.alarms = np.zeros(2, ALARM)
         self.alarms["hold"], self.alarms["cleared"] = HOLD, -(2**40)
-        sizes = bets.share[SIZE, :NULL]
+        sizes = share[SIZE, :NULL]
         beyond = sizes[::-1].cumsum()[::-1]
-        near = np.count_nonzero(beyond > FAR_SHARE + 4 / len(reference))
+        near = np.count_nonzero(beyond > FAR_SHARE + 4 / len(found))
         self.alarms["far"] = far = max(int(min(near, np.count_nonzero(sizes) - 1)), 1)
 
         # Drift fills the shoulder just short of the far tail, and an attack leaves it alone.
-        shoulder = bins.normal_scores(bets.share[:SIZE_EXPECTED])
+        shoulder = values[:SIZE_EXPECTED].copy()
         shoulder[[SIZE, SIZE_LEFT]] = shoulder[[SIZE, SIZE_LEFT]].clip(0.4)
-        counts = bins.totals(reference[reference[:, SIZE] < far, :SIZE_EXPECTED]) + 1e-9
+        counts = bins.totals(found[found[:, SIZE] < far, :SIZE_EXPECTED]) + 1e-9
         shoulder -= np.average(shoulder, 1, counts, keepdims=True)
         self.shoulder = shoulder / np.sqrt(np.average(shoulder**2, 1, counts, keepdims=True)).clip(0.1)
         self.bulk = np.zeros(4)
-        self.recent = np.zeros((len(bets.share), BINS), np.int16)
+        self.recent = np.zeros((len(share), BINS), np.int16)
 
     def advance(self, bets: Bets, found: Array, is_label: Bools, row: Ints, regime: Ints, start: int) -> int:
         """Fill `regime` from `start` on. Returns the event at which it changed, or the number of events."""
@@ -81,7 +82,7 @@ def _weigh_bulk(
     bulk: Floats, far: bool, size: float, sign: float, size_pace: float, sign_pace: float
 ) -> float:
     """Advance four CUSUMs: the rest grew, leans up, leans down, or the far tail is no minority."""
-    bulk[0] += 0.6 * (far - MINORITY) * size_pace
+    bulk[0] += (far - MINORITY) * size_pace
     if not far:
         bulk[1] += 0.3 * (size - 0.15) * size_pace
         bulk[2] += 0.3 * (sign - 0.22) * sign_pace
@@ -135,12 +136,12 @@ def _scan(
             for k in range(TAIL):
                 tail = max(tail, wealth[SIZE, TAIL + k] / bar[SIZE])
                 left = max(left, wealth[SIZE_LEFT, k] / bar[SIZE_LEFT])
-            # The additive model is poor in the tail, so what it leaves there cannot start a drift.
-            if moved < BULK_DOUBTFUL or scores["regime"] != STATIONARY:
-                left = levels[SIZE_LEFT]
             level = max(levels[SIZE], levels[SIGN])
             if wandering or row[i] < inputs["until"]:
-                level = max(min(level, max(left, levels[SIGN_LEFT])), 0.0 if harder else tail)
+                # The additive model is poor in the tail, so the tail may start an attack but not a drift.
+                if moved < BULK_DOUBTFUL or scores["regime"] != STATIONARY:
+                    left = max(levels[SIZE_LEFT], 0.0 if harder else tail)
+                level = min(level, max(left, levels[SIGN_LEFT]))
 
             name = ADVERSARIAL if tail >= STIRRING and moved < BULK_DOUBTFUL else DRIFT
             if scores["regime"] == ADVERSARIAL and moved >= BULK_MOVED:
