@@ -1,0 +1,134 @@
+"""Seeded rows and arrival orders, and ways to send them to a monitor."""
+
+import io
+from itertools import groupby
+
+import numpy as np
+import polars as pl
+
+import cpmon
+
+TASKS = ("regression", "classification")
+DELAYS = ("none", "fixed", "random")
+RESULTS = ("id", "lower", "upper", "set", "threshold", "method", "regime")
+
+
+def calibrated(scores=range(1, 20), method="split", **settings):
+    """Return a regression monitor whose calibration scores are these."""
+    monitor = cpmon.Monitor(method=method, **settings)
+    monitor.calibrate({"prediction": [0.0] * len(scores), "label": list(scores)})
+    return monitor
+
+
+def reloaded(monitor, **given):
+    file = io.BytesIO()
+    monitor.save(file)
+    file.seek(0)
+    return cpmon.Monitor.load(file, **given)
+
+
+def figures(monitor, *keys):
+    status = monitor.status()
+    return tuple(status[key] for key in keys)
+
+
+def log(task, rows, seed=0, change=None):
+    """Return a model's labelled rows. From row `change` on, its inputs move and its errors grow."""
+    rng = np.random.default_rng(seed)
+    after = np.arange(rows) >= (rows if change is None else change)
+    x = rng.normal(size=(rows, 2)) + after[:, None] * [1.5, 0]
+    columns = {
+        "id": [f"r{row}" for row in range(rows)],
+        "x_a": x[:, 0],
+        "x_b": pl.Series(np.where(rng.random(rows) < 0.05, np.nan, x[:, 1]), nan_to_null=True),
+        "x_kind": rng.choice(["north", "south", "east"], rows),
+    }
+    if task == "regression":
+        noise = rng.normal(size=rows) * np.exp(0.3 * x[:, 0])
+        return pl.DataFrame(columns | {"prediction": x[:, 1], "label": x[:, 1] + noise + 4 * after})
+    logits = 2 * np.column_stack([x[:, 1], -x[:, 1], rng.normal(size=rows)])
+    chances = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
+    truth = (np.where(after[:, None], -logits, logits) + rng.gumbel(size=logits.shape)).argmax(axis=1)
+    outputs = {f"p_{name}": chances[:, place] for place, name in enumerate("abc")}
+    return pl.DataFrame(columns | outputs | {"label": np.array(list("abc"))[truth]})
+
+
+def arrivals(rows, delay, seed=0):
+    """Return pairs of whether an event is a label, and its row, in arrival order."""
+    rng = np.random.default_rng(seed)
+    waits = {
+        "none": np.zeros(rows),
+        "fixed": np.full(rows, 7),
+        "random": np.where(rng.random(rows) < 0.1, np.inf, rng.geometric(0.04, rows) - 1),
+        "bursts": 59 - np.arange(rows) % 60 + 60 * rng.integers(0, 2, rows),
+        "stragglers": np.where(np.arange(rows) % 100 < 3, 6000, 49 - np.arange(rows) % 50),
+    }[delay]
+    times = [(row, 0, row) for row in range(rows)]
+    times += [(row + wait, 1, row) for row, wait in enumerate(waits) if wait < np.inf]
+    return [(bool(is_label), row) for _, is_label, row in sorted(times)]
+
+
+def events_of(frame, order):
+    """Return the events as pairs of whether it is a label, and the row to send."""
+    rows, labels = frame.drop("label").to_dicts(), frame.select("id", "label").to_dicts()
+    return [(is_label, (labels if is_label else rows)[row]) for is_label, row in order]
+
+
+def send(monitor, events, sizes=None):
+    """Send events one at a time, or in calls whose greatest sizes come from an iterator. Returns the results."""
+    results = []
+    for is_label, run in groupby(events, key=lambda event: event[0]):
+        rows = [row for _, row in run]
+        while rows:
+            size = 1 if sizes is None else next(sizes)
+            call, rows = rows[:size], rows[size:]
+            if is_label and len(call) == 1:
+                monitor.observe_one(call[0]["id"], call[0]["label"])
+            elif is_label:
+                monitor.observe(call)
+            elif len(call) == 1:
+                one = monitor.predict_one(call[0])
+                results.append({name: getattr(one, name) for name in RESULTS})
+            else:
+                results += answers(monitor.predict(call))
+    return results
+
+
+def answers(frame):
+    return [{name: row.get(name) for name in RESULTS} for row in frame.to_dicts()]
+
+
+def holds(answer, label):
+    if answer["set"] is not None:
+        return label in answer["set"]
+    return answer["lower"] <= label <= answer["upper"]
+
+
+def hostile_scores(rows, seed=0):
+    """Return scores with ties, jumps, a steady rise and a flat stretch, which drive a level out of 0 to 1."""
+    rng = np.random.default_rng(seed)
+    scores = np.round(rng.exponential(size=rows) * rng.choice([1, 1, 5], 12).repeat(rows // 12 + 1)[:rows], 1)
+    scores[rows // 2 : rows // 2 + 40] = 50 + np.arange(40)
+    scores[-rows // 5 : -rows // 5 + 60] = 0
+    return scores.tolist()
+
+
+def live_thresholds(scores, calibration, order, ratios=None, sizes=None, **settings):
+    """Return what a monitor issues where `plain.thresholds` is given the same."""
+    frame = pl.DataFrame({"id": range(len(scores)), "prediction": 0.0, "label": scores})
+    frame = frame if ratios is None else frame.with_columns(w=pl.Series(ratios))
+    monitor = cpmon.Monitor(**settings)
+    monitor.calibrate(frame[:calibration])
+    return [each["threshold"] for each in send(monitor, events_of(frame[calibration:], order), sizes)]
+
+
+def from_p_values(p_values, method, size=9999, **settings):
+    """Send labels with these p-values in a frozen window. Returns the levels, the last one too, and the misses."""
+    settings["options"] = settings["options"] | {"window": None}
+    monitor = calibrated(range(1, size + 1), method, **settings)
+    levels, misses = [monitor.config.alpha], []
+    for p_value in p_values:
+        label = size + 2 - round(p_value * (size + 1)) - 0.5
+        misses.append(int(not monitor.predict_one({"prediction": 0, "label": label}).upper >= label))
+        levels.append(monitor.status()["details"][method]["level"])
+    return levels, misses
