@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from cpmon.cli import demo, replay
+from cpmon.cli import demo, replay, serve
 from cpmon.errors import CpmonError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(replay.replay)
+app.command()(serve.serve)
 
 
 def main() -> None:

@@ -1,0 +1,106 @@
+"""A batch: one call on a monitor, as it arrives, as it is applied, and as the journal holds it."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from itertools import chain
+from typing import Any, Literal
+
+import polars as pl
+from pydantic_core import from_json, to_json
+
+from cpmon.logs.tables import to_frame
+from cpmon.monitor import Monitor
+from cpmon.service.problems import Refusal
+from cpmon.service.settings import Limits
+from cpmon.service.store import Entry
+
+Kind = Literal["calibrate", "predict", "record", "labels"]
+Rows = pl.DataFrame | dict[str, Any]
+"""A frame, or a single row, for which a frame would cost more than the prediction."""
+
+MAX_NESTING = 200
+"""The parser's own limit."""
+MAX_COLUMNS = 20_000
+MAX_KEY = 200
+_BRACKETS_PER_ROW = 8
+_BYTES_PER_CELL = 4
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rows for one monitor. They are stored together with `key` and `positions`, or not at all."""
+
+    kind: Kind
+    rows: pl.DataFrame | bytes
+    """A frame, or a JSON array that is parsed in the monitor's turn."""
+    key: str | None = None
+    """A batch that repeats a recent key gets the first one's reply, and is not applied."""
+    positions: Mapping[str, bytes | None] = field(default_factory=dict)
+    """How far each named source has read, for `Store.positions`. None forgets a name."""
+    arrived: float = field(default_factory=time.time)
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) if isinstance(self.rows, bytes) else int(self.rows.estimated_size())
+
+
+def parse(batch: Batch, limits: Limits) -> Rows:
+    """Return a batch's rows. What would take far more memory than its text is refused before it is built."""
+    if not isinstance(body := batch.rows, bytes):
+        return body
+    if body.count(b"{") + body.count(b"[") > _BRACKETS_PER_ROW * limits.rows + MAX_NESTING:
+        raise _too_much(f"the body has more objects and arrays than {limits.rows:,} rows need", "rows")
+    try:
+        # Unlike strict parsers, this takes the NaN and Infinity that Python's json module writes.
+        rows = from_json(body, cache_strings="keys")
+    except ValueError as error:
+        detail = f"the body is not JSON in UTF-8, nested at most {MAX_NESTING} deep: {error}"
+        raise Refusal(HTTPStatus.BAD_REQUEST, detail) from None
+    if not isinstance(rows, list) or not set(map(type, rows)) <= {dict}:
+        detail = 'the body must be an array of objects, even for one row: [{"id": "a", "prediction": 3.2}]'
+        raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, detail)
+    if len(rows) > limits.rows:
+        raise _too_much(f"{len(rows):,} rows are more than {limits.rows:,}", "rows")
+    columns = len(set(chain.from_iterable(rows)))
+    if columns > MAX_COLUMNS:
+        detail = f"the rows have {columns:,} different keys, and the limit is {MAX_COLUMNS:,}"
+        raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, detail)
+    if columns * len(rows) * _BYTES_PER_CELL > limits.body_bytes:
+        raise _too_much(f"{len(rows):,} rows of {columns:,} different keys are too many cells", "body_bytes")
+    if rows and not columns:
+        raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "the rows are empty objects; give them their columns")
+    return rows[0] if len(rows) == 1 else to_frame(rows)
+
+
+def _too_much(what: str, limit: str) -> Refusal:
+    detail = f"{what}; send smaller batches, or raise limits.{limit}"
+    return Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, detail)
+
+
+def apply(monitor: Monitor, batch: Batch, rows: Rows) -> tuple[bytes, Entry]:
+    """Make the call, and return its reply as JSON and its entry for the journal."""
+    reply = _call(monitor, batch.kind, rows)
+    if isinstance(rows, dict):
+        encoding, body = "row", to_json(rows, inf_nan_mode="constants")
+    else:
+        encoding, body = "arrow", rows.write_ipc_stream(None).getvalue()
+    return to_json(reply, inf_nan_mode="strings"), Entry(batch.kind, batch.arrived, encoding, body, b"")
+
+
+def repeat(monitor: Monitor, entry: Entry) -> None:
+    """Make a journalled call again."""
+    rows = from_json(entry.rows) if entry.encoding == "row" else pl.read_ipc_stream(entry.rows)
+    _call(monitor, entry.kind, rows)
+
+
+def _call(monitor: Monitor, kind: str, rows: Rows) -> dict[str, Any]:
+    if kind != "predict":
+        take = {"calibrate": monitor.calibrate, "record": monitor.record, "labels": monitor.observe}[kind]
+        return take([rows] if isinstance(rows, dict) else rows)._asdict()
+    if not isinstance(rows, dict):
+        return {"rows": monitor.predict(rows).to_dicts()}
+    answer = monitor.predict_one(rows)._asdict()
+    absent = ("lower", "upper") if monitor.binding and monitor.binding.layout.classes else ("set",)
+    return {"rows": [{column: value for column, value in answer.items() if column not in absent}]}

@@ -1,0 +1,166 @@
+"""All monitors of one service: resumed at the start, created on first use, and compacted as they go."""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from fnmatch import fnmatchcase
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any, Self
+
+from cpmon.errors import CpmonError, InputError
+from cpmon.service.batches import Batch
+from cpmon.service.keeper import Keeper
+from cpmon.service.problems import Refusal, StateError, Unavailable
+from cpmon.service.settings import Settings, check_name
+from cpmon.service.store import Saved, Store, log
+
+WORKERS = 16
+"""How many monitors can be in the middle of a turn."""
+UPKEEP, UPKEEP_AFTER_FAILURE = 0.25, 30.0
+"""Seconds between looks at the journal."""
+
+
+class Fleet:
+    """The service without its HTTP. Routes and sources both `submit` batches to it, from any thread."""
+
+    def __init__(self, folder: Path, settings: Settings, reset: Sequence[str] = ()) -> None:
+        """Resume from `folder`. Monitors that match `reset` start afresh if they cannot be resumed."""
+        self.settings, self.store = settings, Store(folder)
+        self._keepers: dict[str, Keeper] = {}
+        try:
+            self._resume(reset)
+        except BaseException:
+            self.store.close()
+            raise
+        self._lock, self._closing = threading.Lock(), threading.Event()
+        self._pool = ThreadPoolExecutor(WORKERS, "cpmon-turn")
+        self._upkeep = threading.Thread(target=self._keep_up, name="cpmon-upkeep", daemon=True)
+        self._upkeep.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def submit(self, name: str, batch: Batch) -> Future[bytes]:
+        """Hand a batch to a monitor. Batches for one monitor are applied in the order of these calls.
+
+        The future has the reply as JSON once the batch is durable. This call or the future may raise
+        `Unavailable`, after which the batch can be sent again, or another `CpmonError` if it is at fault.
+        """
+        with self._lock:
+            if self._closing.is_set():
+                raise Unavailable("the service is stopping")
+            keeper = self._keepers.get(name) or self._create(name)
+            return keeper.submit(batch, self._pool)
+
+    def summary(self, name: str) -> dict[str, Any]:
+        return self._find(name).summary(patience=1.0)
+
+    def summaries(self) -> list[dict[str, Any]]:
+        """Return every monitor's summary, by name, without waiting for busy ones."""
+        keepers = sorted(self._keepers.copy().items())
+        return [keeper.summary(patience=0.01) for _, keeper in keepers if self._exists(keeper)]
+
+    def delete(self, name: str) -> None:
+        """Erase a monitor's state. One that the configuration names starts again, empty."""
+        self._find(name).erase()
+
+    def close(self) -> None:
+        """Finish the waiting batches, and take snapshots, so that the next start replays nothing."""
+        with self._lock:
+            self._closing.set()
+        self._upkeep.join()
+        while any(keeper.busy for keeper in self._keepers.values()):
+            time.sleep(0.01)
+        self._pool.shutdown()
+        for keeper in self._keepers.values():
+            if keeper.debt:
+                self._snapshot(keeper)
+        self.store.close()
+
+    def _resume(self, reset: Sequence[str]) -> None:
+        """Read everything before writing anything, so that a refusal leaves the folder as it was."""
+        lost: list[Saved] = []
+        for name, saved in self.store.monitors().items():
+            try:
+                self._keepers[name] = self._resumed(name, saved)
+            except (CpmonError, OSError) as error:
+                if not any(name == pattern or fnmatchcase(name, pattern) for pattern in reset):
+                    raise StateError(
+                        f"monitor {name!r} cannot be resumed: {error}. Nothing was changed. "
+                        "To give up its state and start it afresh, pass its name to --reset"
+                    ) from error
+                log.warning("Monitor %r starts afresh: %s", name, error)
+                lost.append(saved)
+
+        self.store.open_for_writing()
+        for saved in lost:
+            self.store.delete(saved)
+        for name, keeper in self._keepers.items():
+            if keeper.saved and keeper.saved.settings != keeper.settings:
+                keeper.snapshot()
+                log.info("Monitor %r has taken its changed settings.", name)
+        for name in self.settings.monitors.keys() - self._keepers.keys():
+            self._keepers[name] = self._keeper(name, None)
+
+    def _resumed(self, name: str, saved: Saved) -> Keeper:
+        keeper = self._keeper(name, saved)
+        old, new = saved.settings, keeper.settings
+        if changed := {key for key in old | new if old.get(key, ...) != new.get(key, ...)}:
+            try:
+                keeper.adjust(changed)
+            except InputError as error:
+                raise StateError(f"its state was made with the settings {old}, and {error}") from error
+        return keeper
+
+    def _keeper(self, name: str, saved: Saved | None) -> Keeper:
+        return Keeper(name, self.settings.of(name), saved, self.store, self.settings.limits)
+
+    def _create(self, name: str) -> Keeper:
+        check_name(name)
+        if not self.settings.create_monitors:
+            detail = f"there is no monitor {name!r}, and create_monitors is off; add it to the configuration"
+            raise Refusal(HTTPStatus.NOT_FOUND, detail)
+        self._sweep()
+        if len(self._keepers) >= (most := self.settings.limits.monitors):
+            detail = f"there are {most:,} monitors already; delete one, or raise limits.monitors"
+            raise Refusal(HTTPStatus.CONFLICT, detail)
+        self._keepers[name] = keeper = self._keeper(name, None)
+        return keeper
+
+    def _exists(self, keeper: Keeper) -> bool:
+        """A monitor that the configuration does not name exists from its first stored batch."""
+        return keeper.saved is not None or keeper.name in self.settings.monitors
+
+    def _sweep(self) -> None:
+        """Let go of monitors that were deleted, or whose first batch was refused."""
+        for name in [n for n, keeper in self._keepers.items() if not (keeper.busy or self._exists(keeper))]:
+            del self._keepers[name]
+
+    def _find(self, name: str) -> Keeper:
+        if (keeper := self._keepers.get(name)) is None or not self._exists(keeper):
+            raise Refusal(HTTPStatus.NOT_FOUND, f"there is no monitor {name[:200]!r}")
+        return keeper
+
+    def _keep_up(self) -> None:
+        """While a restart would replay too much, take a snapshot of the monitor with most to replay."""
+        pause = UPKEEP
+        while not self._closing.wait(pause):
+            keepers, pause = list(self._keepers.copy().values()), UPKEEP
+            if sum(keeper.debt for keeper in keepers) > self.settings.limits.replay_seconds:
+                worst = max(keepers, key=lambda keeper: keeper.debt)
+                pause = 0 if self._snapshot(worst) else UPKEEP_AFTER_FAILURE
+
+    def _snapshot(self, keeper: Keeper) -> bool:
+        try:
+            keeper.snapshot()
+        except Exception as error:
+            log.error("Monitor %r keeps its journal, since its snapshot failed: %r", keeper.name, error)
+            # Its debt starts anew, so that one failing monitor does not hold up the others' snapshots.
+            keeper.debt = 1e-9
+            return False
+        return True
