@@ -27,6 +27,8 @@ from cpmon.kinds import (
     Setup,
     SlidingOptions,
 )
+from cpmon.logs.formats import Exchange, LogFormat, Record
+from cpmon.logs.payloads import parse_body, rows_of
 
 __all__ = [
     "ARRIVED_AT",
@@ -41,16 +43,19 @@ __all__ = [
     "Choice",
     "Column",
     "Detector",
+    "Exchange",
     "Floats",
     "Guarantee",
     "InputError",
     "Ints",
+    "LogFormat",
     "Method",
     "MethodOptions",
     "Need",
     "Options",
     "Plugin",
     "Policy",
+    "Record",
     "Regime",
     "Schema",
     "Score",
@@ -65,8 +70,10 @@ __all__ = [
     "interval_fit",
     "kernel",
     "order_statistic",
+    "parse_body",
     "rank",
     "reduction",
+    "rows_of",
     "slide",
     "uniform",
 ]

@@ -5,9 +5,10 @@ A column's reader returns floats and marks what it could not read. Null is NaN, 
 
 import json
 import re
+import unicodedata
 import zlib
 from collections.abc import Callable, Sequence
-from datetime import UTC, date, datetime
+from datetime import date, datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,10 +17,12 @@ import polars as pl
 
 from cpmon.engine.jit import Bools, Floats
 from cpmon.engine.keys import key_of, keys_of
+from cpmon.logs import dates
 from cpmon.logs.tables import as_text
 
-NULLS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>")
+NULLS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>", "\\n")
 NAN = float("nan")
+_COUNT = re.compile(r"-?\d+(\.\d*)?([eE][+-]?\d+)?")
 
 
 class Cells(NamedTuple):
@@ -65,19 +68,41 @@ def numbers(column: pl.Series) -> Cells:
     values = text.cast(pl.Float64, strict=False)
     if values.null_count() == text.null_count():
         return Cells(values.to_numpy())
-    plain = text.str.strip_chars().str.to_lowercase().replace({"true": "1", "false": "0"})
-    values = plain.cast(pl.Float64, strict=False)
-    return Cells(values.to_numpy(), (values.is_null() & ~is_null(text)).to_numpy())
+    failed = (values.is_null() & text.is_not_null()).arg_true()
+    rest = plain_numbers(text.gather(failed)).str.to_lowercase().replace({"true": "1", "false": "0"})
+    mended, unreadable = rest.cast(pl.Float64, strict=False), np.zeros(len(text), np.bool_)
+    unreadable[failed.to_numpy()] = (mended.is_null() & ~is_null(rest)).to_numpy()
+    return Cells(values.scatter(failed, mended).to_numpy(), unreadable)
+
+
+def plain_numbers(text: pl.Series) -> pl.Series:
+    """Respell what leaves no doubt: wide digits, gaps between thousands, and the ways to write a minus."""
+    text = text.str.normalize("NFKC").str.strip_chars().str.replace("\u2212", "-", literal=True)
+    grouped = text.str.contains(r"^[(+-]?[0-9]{1,3}([ '\u{2019}][0-9]{3})+([.,][0-9]*)?[)-]?$")
+    text = text.str.replace_all(r"[ '\u{2019}]", "").zip_with(grouped.fill_null(False), text)
+    return text.str.replace(r"^\(([0-9.,]+)\)$|^([0-9.,]+)-$", "-${1}${2}")
 
 
 def times(column: pl.Series) -> Cells:
     """Return seconds since 1970. A time without a zone is taken as UTC."""
     if column.dtype in (pl.Datetime, pl.Date):
         return Cells(column.dt.epoch("us").cast(pl.Float64).to_numpy() / 1e6)
-    values, unreadable = numbers(column)
-    if unreadable is not None and unreadable.any():
-        return by_value(column, seconds)
+    if not column.dtype.is_numeric():
+        text = texts(column)
+        if (counts := text.cast(pl.Float64, strict=False)).null_count() > text.null_count():
+            return _spelled_times(text)
+        column = counts
+    values = numbers(column).values
     return Cells(values / _per_second(values), np.isinf(values))
+
+
+def _spelled_times(text: pl.Series) -> Cells:
+    counts = dates.iso_microseconds(text)
+    values = counts.cast(pl.Float64).to_numpy() / 1e6
+    if counts.null_count() == text.null_count():
+        return Cells(values)
+    rest = by_value(text.set(counts.is_not_null(), None), seconds)
+    return Cells(np.fmax(values, rest.values), rest.unreadable)
 
 
 def _per_second(count: Any) -> Any:
@@ -86,16 +111,17 @@ def _per_second(count: Any) -> Any:
     return 1000.0 ** (1 * (size > 1e11) + (size > 1e14) + (size > 1e17))
 
 
-def seconds(value: Any) -> float:
-    """Read one time. Raises ValueError if it is none."""
+def seconds(value: Any, order: str | None = None, zone: str | None = None) -> float:
+    """Read one time, as `dates.parse` does. Raises ValueError if it is none."""
     if isinstance(value, str):
         text = value.strip()
         if text.lower() in NULLS:
             return NAN
-        value = float(text) if re.fullmatch(r"-?\d+\.?\d*", text) else datetime.fromisoformat(text)
+        is_count = "%" not in (order or "") and _COUNT.fullmatch(text)
+        value = float(text) if is_count else dates.parse(text, order, zone)
     if isinstance(value, date):
         moment = value if isinstance(value, datetime) else datetime(value.year, value.month, value.day)
-        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+        return dates.seconds(moment, zone)
     if value is not None and abs(value) == np.inf:
         raise ValueError(value)
     return NAN if value is None else float(value / _per_second(value))
@@ -103,9 +129,12 @@ def seconds(value: Any) -> float:
 
 @lru_cache(maxsize=4096)
 def category(text: str | None) -> float:
-    """Return a category's code: a hash, so that it needs no state, that a 32-bit float holds exactly."""
-    text = (text or "").strip()
-    return float(zlib.crc32(text.encode()) & 0xFFFFFF) if text else NAN
+    """Return a category's code: a hash, so that it needs no state, that a 32-bit float holds exactly.
+
+    Case and the way that accents are stored make no difference. "None" is a category, as in no holiday.
+    """
+    text = unicodedata.normalize("NFKC", text or "").strip().casefold()
+    return NAN if text in NULLS and text != "none" else float(zlib.crc32(text.encode()) & 0xFFFFFF)
 
 
 def is_categorical(column: pl.Series) -> bool | None:

@@ -1,67 +1,169 @@
-"""Reads and writes tables, by the ending of the file's name."""
+"""Reads logs as they are: tables or a logger's records, from files, folders and patterns, in bounded chunks.
 
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+The way of a file: `paths` -> `logfile` -> `formats` and `assembler` -> `mapping` -> `spelling` -> `chunks`.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
+from cpmon.catalogue import Catalogue
 from cpmon.config import Config
 from cpmon.errors import InputError
+from cpmon.logs import chunks
+from cpmon.logs.assembler import Assembler
+from cpmon.logs.formats import LogFormat
+from cpmon.logs.logfile import LogFile, frames_of
+from cpmon.logs.mapping import Mapper, has_outputs, no_outputs
+from cpmon.logs.names import Names
+from cpmon.logs.paths import files_of
+from cpmon.logs.reading import Findings, Reading, settle
+from cpmon.logs.spelling import Spelling
 from cpmon.logs.tables import Rows, to_frame
 
-
-def _csv(path: Path) -> pl.DataFrame:
-    # As text, ids keep their leading zeros, and one unreadable number spoils one row only.
-    return pl.read_csv(path, infer_schema=False, glob=False)
-
-
-def _json_lines(path: Path) -> pl.DataFrame:
-    import json
-
-    return to_frame([json.loads(line) for line in path.read_bytes().splitlines() if line.strip()])
-
-
-_READERS: dict[str, Callable[[Path], pl.DataFrame]] = {
-    ".parquet": lambda path: pl.read_parquet(path, glob=False),
-    ".csv": _csv,
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-}
+_FOR_LABELS = "labels."
+_SAMPLED_RECORDS = 100
 
 
 class Reader:
-    """Reads the logs of one monitor."""
+    """Reads the logs of one monitor.
+
+    `reading` holds the fields of `Reading` and the format's options. A key such as `labels.dates` or
+    `labels.format` is for the labels alone.
+    """
 
     def __init__(
         self, config: Config, format: str | None = None, reading: Mapping[str, Any] | None = None
     ) -> None:
-        if format or reading:
-            raise InputError(f"unknown log format {format!r}")
+        given = dict(reading or {})
+        own = {
+            key.removeprefix(_FOR_LABELS): given.pop(key)
+            for key in list(given)
+            if key.startswith(_FOR_LABELS)
+        }
+        shared = {
+            key: value for key, value in given.items() if "format" not in own or key in Reading.model_fields
+        }
+        self._config = config
+        self._settings = {False: (format, given), True: (own.pop("format", format), shared | own)}
+        for settings in self._settings.values():
+            settle(*settings)
+        self._findings: dict[object, Findings] = {}
 
     def predictions(self, source: Rows) -> Iterator[pl.DataFrame]:
-        """Yield the rows of a log in file order, in chunks that all have the same columns."""
-        yield _table(source)
+        """Yield the rows of a log in file order, in chunks that all have the same columns and types."""
+        return self._chunks(source, labels=False)
 
     def labels(self, source: Rows) -> Iterator[pl.DataFrame]:
         """Yield labels that are logged apart, likewise."""
-        yield _table(source)
+        return self._chunks(source, labels=True)
+
+    @property
+    def rejected(self) -> Counter[str]:
+        """The records that never became rows. Reading a source again does not count them again."""
+        return +Counter(unreadable_record=sum(found.unreadable for found in self._findings.values()))
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know of the files that were read."""
+        notes = [note for found in self._findings.values() for note in found.notes()]
+        if len({zoned for found in self._findings.values() for zoned in found.zoned}) > 1:
+            notes.append(
+                "Some times name a zone. The others were taken as UTC; --read timezone= changes that."
+            )
+        return notes
+
+    def _chunks(self, source: Rows, labels: bool) -> Iterator[pl.DataFrame]:
+        paths = files_of(source)
+
+        def start() -> _Pass:
+            started = _Pass(self._config, *settle(*self._settings[labels]), labels)
+            self._findings[labels, tuple(paths) if paths else id(source)] = started.findings
+            return started
+
+        first = start()
+        if paths is None:
+            yield first.in_memory(to_frame(source))
+            return
+        pieces = first.pieces(paths)
+        if (head := next(pieces, None)) is None:
+            yield first.nothing(paths)
+            return
+        pieces = chain([head], pieces)
+        if len(paths) == 1 and first.is_regular:
+            pieces = chunks.like_first(pieces)
+        else:
+            pieces = chunks.aligned(pieces, lambda: start().pieces(paths), first.names.of("id"))
+        del head
+        for place, chunk in enumerate(chunks.joined(pieces)):
+            if not (place or labels or has_outputs(chunk.columns, first.names)):
+                raise first.without_outputs(paths[0], chunk)
+            yield chunk
 
 
-def _table(source: Rows) -> pl.DataFrame:
-    """Return rows that are given as such, as a file's path, or as a list of paths."""
-    paths = [source] if isinstance(source, str | os.PathLike) else source
-    if isinstance(paths, Sequence) and paths and all(isinstance(path, str | os.PathLike) for path in paths):
-        return pl.concat([_read(Path(path)) for path in paths], how="diagonal_relaxed")
-    return to_frame(source)
+class _Pass:
+    """One reading of a source, from its start to its end."""
+
+    def __init__(self, config: Config, reading: Reading, format: LogFormat | None, labels: bool) -> None:
+        self.names, self.findings = Names(config), Findings()
+        self.is_regular = True
+        """Whether all that was read so far is a table, whose first rows show all its columns."""
+        self._reading, self._labels = reading, labels
+        self._mapper = Mapper(config, () if labels else reading.classes)
+        self._assembler = Assembler(format, config, reading, labels, self.findings) if format else None
+
+    def in_memory(self, frame: pl.DataFrame) -> pl.DataFrame:
+        assembler = self._assembler
+        if assembler and any(map(assembler.format.recognises, frame.head(_SAMPLED_RECORDS).to_dicts())):
+            rows = list(
+                assembler.rows((f"row {number}", row) for number, row in enumerate(frame.to_dicts(), 1))
+            )
+            frame = to_frame(rows + assembler.release(assembler.waiting))
+        return Spelling("the rows", self.names, self._reading, self.findings)(self._mapper(frame))
+
+    def pieces(self, paths: list[Path]) -> Iterator[pl.DataFrame]:
+        for path in paths:
+            file = LogFile(path, self.names, self._reading)
+            delimiter = file.dialect.delimiter if file.dialect else None
+            spelling = Spelling(str(path), self.names, self._reading, self.findings, delimiter)
+            for frame in self._frames(file, last=path is paths[-1]):
+                self.is_regular &= not any(map(self._mapper.spreads, frame.iter_columns()))
+                absent = {
+                    name: pl.lit(value) for name, value in file.partitions().items() if name not in frame
+                }
+                if len(frame):
+                    yield spelling(self._mapper(frame.with_columns(**absent)))
+
+    def _frames(self, file: LogFile, last: bool) -> Iterator[pl.DataFrame]:
+        """Calibration rows and labels are mostly plain tables, whichever logger wrote the predictions."""
+        assembler = self._assembler
+        self.is_regular &= not (assembler or file.is_json)
+        if assembler and _is_written_by(type(assembler.format), file):
+            yield from frames_of(assembler.rows(file.records(self.findings)))
+        else:
+            yield from file.frames(self.findings)
+        if assembler and last:
+            yield from frames_of(assembler.release(assembler.waiting))
+
+    def nothing(self, paths: list[Path]) -> pl.DataFrame:
+        """There may be no labels yet, but a log without rows is a mistake."""
+        if self._labels and not self.findings.unreadable:
+            return pl.DataFrame(schema=dict.fromkeys(sorted(self.names.of("id", "label")), pl.String))
+        where = f"{paths[0]} has" if len(paths) == 1 else f"{paths[0]} and the other files have"
+        raise InputError(" ".join([f"{where} no rows.", *self.findings.notes()]).rstrip("."))
+
+    def without_outputs(self, path: Path, chunk: pl.DataFrame) -> InputError:
+        file, chosen = LogFile(path, self.names, self._reading), self._assembler and self._assembler.format
+        if not (chosen and _is_written_by(type(chosen), file)):
+            formats = [each for each in Catalogue().survey()[0].values() if issubclass(each, LogFormat)]
+            if fitting := " or ".join(each.name for each in formats if _is_written_by(each, file)):
+                return InputError(f"no model output found in {path}; it looks like --format {fitting}")
+        return InputError(f"{path}: {no_outputs(chunk.row(0, named=True), self.names)}")
 
 
-def _read(path: Path) -> pl.DataFrame:
-    reader = _READERS.get(path.suffix.lower())
-    if reader is None:
-        raise InputError(f"cannot tell the format of {path}; its name must end in {', '.join(_READERS)}")
-    try:
-        return reader(path)
-    except (OSError, ValueError, pl.exceptions.PolarsError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
+def _is_written_by(format: type[LogFormat], file: LogFile) -> bool:
+    return any(format.recognises(record) for _, record in islice(file.records(Findings()), _SAMPLED_RECORDS))

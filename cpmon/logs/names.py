@@ -1,0 +1,42 @@
+"""The names by which a monitor's settings refer to columns."""
+
+from fnmatch import fnmatchcase
+
+from cpmon.config import Config
+from cpmon.logs.columns import ROLES
+
+_OTHERS = ("model_version", "label_probability", "by", "segments")
+
+
+def plain(name: str) -> str:
+    return name.strip().casefold()
+
+
+class Names:
+    """Tells what a column is to a monitor, from its name alone."""
+
+    def __init__(self, config: Config) -> None:
+        self.prefix = plain(config.probabilities)
+        self.patterns = [plain(pattern) for pattern in config.features]
+        self._roles: dict[str, set[str]] = {}
+        for role in (*ROLES, *_OTHERS):
+            given = getattr(config, role, role) or ()
+            self._roles[role] = set(map(plain, [given] if isinstance(given, str) else given))
+        self.named = self.of(*self._roles)
+        """The columns that play a role."""
+        self.times = self.of("timestamp", "label_timestamp")
+        self.keys = self.of("id", "set", "model_version", "by", "segments")
+        """The columns that hold names, however much these look like numbers."""
+
+    def of(self, *roles: str) -> set[str]:
+        return {name for role in roles for name in self._roles[role]}
+
+    def is_feature(self, name: str) -> bool:
+        return any(fnmatchcase(plain(name), pattern) or plain(name) == pattern for pattern in self.patterns)
+
+    def is_known(self, name: str) -> bool:
+        return plain(name) in self.named or plain(name).startswith(self.prefix) or self.is_feature(name)
+
+    def reaches_into(self, name: str) -> bool:
+        """Whether a setting names a part of this column, as `interval.0` does of `interval`."""
+        return any(each.startswith(plain(name) + ".") for each in (*self.named, *self.patterns, self.prefix))

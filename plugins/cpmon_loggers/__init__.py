@@ -1,0 +1,1 @@
+"""The formats of inference loggers, one in each file."""
