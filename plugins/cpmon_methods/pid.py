@@ -98,7 +98,6 @@ class PID(Method):
         self.control, self.recent = np.zeros(1, _CONTROL), np.zeros(RECENT)
         self._issued = setup.column("issue", dtype=_ISSUE)
         self._settings = (
-            setup.classify,
             setup.alpha,
             options.eta,
             options.score_range or 0.0,
@@ -125,7 +124,8 @@ class PID(Method):
         if self.options.scorecast:
             threshold = block.columns[:, self.setup.index(self.options.scorecast)].copy()
         kept = self.control, self.recent, self._issued.values
-        return _steer(*kept, block.slot, block.label, fit, score, threshold, *self._settings)
+        events = block.slot, block.label, fit, score, threshold
+        return _steer(*kept, *events, self.setup.classify, *self._settings)
 
     def promise(self) -> Guarantee:
         if self.options.decay is None:

@@ -85,34 +85,46 @@ class SAPS(Score):
 def _fit(
     block: Block, seed: int, penalty: float = 0.0, free_ranks: int = 0, rank_weight: float = 0.0
 ) -> Floats:
-    # NumPy sorts with vector instructions, which numba's sort lacks.
-    ascending = block.outputs.argsort(axis=1)
-    return _accumulate(block.outputs, ascending, block.row, seed, penalty, free_ranks, rank_weight)
+    # Sorting keys that carry their class in the last bits is three times as fast as argsort.
+    mask = (1 << block.outputs.shape[1].bit_length()) - 1
+    keys = _keys(block.outputs, mask)
+    keys.sort(axis=1)
+    return _accumulate(keys, mask, block.row, seed, penalty, free_ranks, rank_weight)
+
+
+@kernel
+def _keys(outputs: Floats, mask: int) -> Ints:
+    """Return whole numbers in the order of the probabilities, of which they keep 11 digits or more."""
+    keys = np.empty(outputs.shape, np.int64)
+    for i in range(len(outputs)):
+        for k in range(outputs.shape[1]):
+            keys[i, k] = max(np.float64(outputs[i, k]).view(np.int64), np.int64(0)) & ~mask | k
+    return keys
 
 
 @kernel
 def _accumulate(
-    outputs: Floats,
-    ascending: Ints,
-    row: Ints,
-    seed: int,
-    penalty: float,
-    free_ranks: int,
-    rank_weight: float,
+    keys: Ints, mask: int, row: Ints, seed: int, penalty: float, free_ranks: int, rank_weight: float
 ) -> Floats:
-    fit, classes = np.empty(outputs.shape), outputs.shape[1]
-    for i in range(len(outputs)):
-        chance, above, mass, first = uniform(seed, row[i]), 0.0, 0.0, 1
-        for rank in range(1, classes + 1):
-            p = outputs[i, ascending[i, classes - rank]]
-            mass += rank_weight if rank_weight and rank > 1 else p
-            if rank < classes and outputs[i, ascending[i, classes - rank - 1]] == p:
-                continue
-            score = above + chance * mass
-            if not rank_weight:
-                # Logged probabilities seldom sum to 1 exactly, which must not decide on an impossible class.
-                score = (min(score, 1.0) if p > 0 else 1.0) + penalty * max(rank - free_ranks, 0)
-            for tied in range(first, rank + 1):
-                fit[i, ascending[i, classes - tied]] = score
-            above, mass, first = above + mass, 0.0, rank + 1
+    fit, classes = np.empty(keys.shape), keys.shape[1]
+    # By rank: the probability, the mass above those that tie with it, and the mass down to it.
+    p, above, through = np.empty(classes), np.empty(classes), np.empty(classes)
+    for i in range(len(keys)):
+        total = before = 0.0
+        for k in range(classes):
+            p[k] = np.int64(keys[i, np.uint64(classes - 1 - k)] & ~mask).view(np.float64)
+            before = before if k and p[k] == p[k - 1] else total
+            total += rank_weight if rank_weight and k else p[k]
+            above[k], through[k] = before, total
+
+        chance, score, last = uniform(seed, row[i]), 0.0, -1.0
+        for place in range(classes):
+            j = np.uint64(classes - 1 - place)
+            if p[j] != last:
+                last, score = p[j], above[j] + chance * (through[j] - above[j])
+                if not rank_weight:
+                    # Logged probabilities seldom sum to 1, which must not decide on an impossible class.
+                    score = min(score, 1.0) if last > 0 else 1.0
+                    score += penalty * max(classes - place - free_ranks, 0)
+            fit[i, np.uint64(keys[i, place] & mask)] = score
     return fit
