@@ -21,8 +21,6 @@ FAINT, WEAK, STRONG = 0.05, 0.09, 0.45
 """The sizes of shift that are bet on, as Kullback-Leibler divergences. A normal mean that moves 1 has 0.5."""
 INPUT_RUN, LABEL_RUN = 1e5, 1e4
 """The alarm level is this many events times the number of accounts."""
-MODEL_ERROR = 0.2
-"""The further tolerance of what the additive model leaves, since it extrapolates."""
 
 
 class Bets(Stateful):
@@ -30,17 +28,21 @@ class Bets(Stateful):
 
     state = ("share", "gains", "wealth", "bar", "pace")
 
+    def __init__(self, model_error: float, falls: bool) -> None:
+        """What the additive model leaves gets `model_error` more tolerance. `falls` bets on less size too."""
+        self._model_error, self._falls = model_error, falls
+
     def fit(self, reference: Reference) -> None:
         found, self.share, values = reference
         rows, streams = found.shape
         memory = _memory(values[np.arange(streams), found])
-        payoff = _tilts(self.share, *_shifts(self.share, values))
+        payoff = _tilts(self.share, *_shifts(self.share, values, self._falls))
 
         error = np.sqrt(memory / rows)[:, None]
         tolerance = np.tile(np.maximum(2.1 * error + 15 / rows, 0.08), BETS)
-        tolerance[SIZE, TAIL:] = np.maximum(error[SIZE], 0.03)
-        tolerance[[SIZE_LEFT, SIGN_LEFT], :TAIL] += MODEL_ERROR
-        tolerance[SIZE_LEFT, TAIL:] += MODEL_ERROR / 8
+        tolerance[SIZE, TAIL:] = np.maximum(error[SIZE], max(15 / rows, 0.03))
+        tolerance[[SIZE_LEFT, SIGN_LEFT], :TAIL] += self._model_error
+        tolerance[SIZE_LEFT, TAIL:] += self._model_error / 8
         spread = np.sqrt(_mean(self.share, (payoff - 1) ** 2))
         # With few rows the estimated shares are far from the counted ones, and neither may look like a shift.
         price = np.maximum(_mean(bins.totals(found) / rows, payoff), 1) + tolerance[..., None] * spread
@@ -76,7 +78,7 @@ def _memory(series: Floats) -> Floats:
     return np.asarray(1 + 2 * (correlation * clear).sum(axis=0))
 
 
-def _shifts(share: Floats, z: Floats) -> tuple[Floats, Floats]:
+def _shifts(share: Floats, z: Floats, falls: bool) -> tuple[Floats, Floats]:
     """Return the direction of each bet as a function of the bin, and its size. A direction of 0 is no bet."""
     moves = [z, -z, z.clip(0), (-z).clip(0), z.clip(1), (-z).clip(1), z**2, -abs(z)]
     single = np.broadcast_to(np.eye(BINS), (len(z), BINS, BINS))
@@ -93,6 +95,8 @@ def _shifts(share: Floats, z: Floats) -> tuple[Floats, Floats]:
     size[[[SIZE], [SIZE_LEFT]], [0, 2, 4]] = FAINT
     # The additive model speaks of means alone.
     direction[SIZE_LEFT : SIGN_LEFT + 1, np.flatnonzero(np.arange(TAIL) % len(moves) > 1)] = 0.0
+    direction[[[SIZE], [SIZE_LEFT]], np.arange(1, TAIL, 2)] *= falls
+    direction[SIZE, len(moves) - 2 : TAIL : len(moves)] *= falls
     return direction, size
 
 

@@ -4,58 +4,74 @@ from typing import Any
 
 import numpy as np
 
-from cpmon.plugin import Array, Block, Detector, Floats, Ints, Regime, Setup
+from cpmon.plugin import Block, Bools, Detector, Floats, Ints, Need, Regime, Schema, Setup
 from cpmon_methods import bins
-from cpmon_regimes.bets import Bets
-from cpmon_regimes.explanation import explain
-from cpmon_regimes.streams import Streams
-from cpmon_regimes.verdict import Verdict
+from cpmon_regimes import explanation, instability
+from cpmon_regimes.watch import Watch
+
+Changes = list[tuple[int, dict[str, Any]]]
+MODEL_ERROR = 0.2
+"""How far, in standard deviations, scores may stray from what moved inputs predict."""
 
 
 class Evidence(Detector):
     """Names the regime from bets against the calibration data, which stay the reference for good.
 
-    `streams` sorts each event into bins, `bets` wins money on bins that the reference had less often, and
-    `verdict` turns the winnings into a regime. It has no options, and alpha plays no part.
+    Where the rows have noised outputs, their instability is evidence of an attack too. There are no options,
+    and alpha plays no part.
 
     Reference: Shin, Ramdas and Rinaldo (2024), E-detectors: a nonparametric framework for sequential
     change detection.
     """
 
     name = "evidence"
-    state = ("streams", "bets", "verdict")
+    state = ("watch", "noise", "latest", "shown")
 
     def __init__(self, setup: Setup, options: Any) -> None:
         super().__init__(setup, options)
-        self.streams, self.bets, self.verdict = Streams(), Bets(), Verdict()
         self._names, self._categorical = bins.inputs_of(setup)
+        self.watch = Watch(MODEL_ERROR, falls=True)
+        self.noise = instability.Instability(setup) if instability.supplied(setup) else None
+        self.latest, self.shown = explanation.calm(), int(Regime.stationary)
+
+    @classmethod
+    def needs(cls, options: Any, schema: Schema) -> list[Need]:
+        return instability.needs(schema)
 
     @classmethod
     def uses_features(cls, options: Any) -> bool:
         return True
 
     def calibrate(self, block: Block, score: Floats) -> None:
-        rows = bins.sample(len(block))
-        inputs, size, sign = self._watched(block.take(rows), score[rows])
-        reference = self.streams.fit(inputs, self._categorical, size, sign)
-        self.bets.fit(reference)
-        self.verdict.fit(reference)
+        inputs = bins.inputs(block.features, block.outputs)
+        self.watch.fit(inputs, self._categorical, score, self._sign(block))
+        if self.noise:
+            self.noise.calibrate(block)
 
-    def detect(self, block: Block, score: Floats) -> tuple[Ints, list[tuple[int, dict[str, Any]]]]:
-        found = self.streams.read(*self._watched(block, score))
-        regime, event = np.empty(len(score), np.int64), -1
-        changes: list[tuple[int, dict[str, Any]]] = []
-        while True:
-            event = self.verdict.advance(self.bets, found, block.is_label, block.row, regime, event + 1)
-            if event == len(score):
-                return regime, changes
-            named = Regime(regime[event])
-            changes.append((event, explain(named, self.bets, self.verdict, self._names, self._categorical)))
+    def detect(self, block: Block, score: Floats) -> tuple[Ints, Changes]:
+        found = self.watch.streams.read(bins.inputs(block.features, block.outputs), score, self._sign(block))
+        regime = np.empty(len(score), np.int64)
+        changes = [
+            (event, explanation.explain(Regime(regime[event]), self.watch, self.setup))
+            for event in self.watch.changes(found, block.is_label, block.row, regime)
+        ]
+        return self._overlaid(regime, changes, self.noise.detect(block)) if self.noise else (regime, changes)
 
-    def _watched(self, block: Block, score: Floats) -> tuple[Array, Floats, Floats]:
-        """Return the inputs, and each label's size and sign."""
+    def report(self) -> dict[str, Any]:
+        moved = explanation.moved_inputs(self.watch)
+        return {"shifted_features": {self._names[j]: distance for j, distance in moved.items()}}
+
+    def _sign(self, block: Block) -> Floats:
         if self.setup.classify:
-            sign = (block.label != block.outputs.argmax(axis=1)).astype(np.float64)
-        else:
-            sign = block.label - block.outputs[:, 0]
-        return bins.inputs(block.features, block.outputs), score, sign
+            return np.asarray(block.label != block.outputs.argmax(axis=1), np.float64)
+        return block.label - block.outputs[:, 0]
+
+    def _overlaid(self, regime: Ints, changes: Changes, unstable: Bools) -> tuple[Ints, Changes]:
+        """Name an attack wherever the outputs are unstable. Afterwards, the other evidence shows again."""
+        regime[unstable] = Regime.adversarial
+        known, shown = [(-1, self.latest), *changes], []
+        for event in np.flatnonzero(np.diff(regime, prepend=self.shown)).tolist():
+            latest = [words for since, words in known if since <= event][-1]
+            shown.append((event, explanation.unstable() if unstable[event] else latest))
+        self.latest, self.shown = known[-1][1], int(regime[-1])
+        return regime, shown

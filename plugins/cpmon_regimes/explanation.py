@@ -1,16 +1,15 @@
 """Puts the evidence behind a change of regime into words."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from cpmon.plugin import Bools, Floats, Regime
+from cpmon.plugin import Floats, Regime, Setup
 from cpmon_methods import bins
 from cpmon_methods.bins import NULL
-from cpmon_regimes.bets import Bets
 from cpmon_regimes.streams import INPUTS, SIGN, SIZE, SIZE_EXPECTED
-from cpmon_regimes.verdict import ON_INPUTS, ON_SCORES, Verdict
+from cpmon_regimes.verdict import ON_SCORES
+from cpmon_regimes.watch import Watch
 
 MOST_FEATURES = 5
 CAVEAT = (
@@ -20,21 +19,34 @@ CAVEAT = (
 _INPUT_MOVES = "is higher", "is lower", "is more spread out", "is less spread out"
 _SIZE_MOVES = "scores are larger", "scores are smaller", "scores vary more", "scores vary less"
 _SIGN_MOVES = "labels lie above the predictions more often", "labels lie below the predictions more often"
+_CLASS_MOVES = "the top class is wrong more often", "the top class is wrong less often"
 
 
-def explain(
-    regime: Regime, bets: Bets, verdict: Verdict, names: Sequence[str], categorical: Bools
-) -> dict[str, Any]:
+def calm() -> dict[str, Any]:
+    return {"evidence": "The calibration data fit the traffic again.", "features": []}
+
+
+def unstable() -> dict[str, Any]:
+    evidence = "Input noise moves the outputs more than it did in the calibration data, for such inputs."
+    return {"evidence": evidence, "features": []}
+
+
+def moved_inputs(watch: Watch) -> dict[int, float]:
+    """Return the inputs with evidence against them, and the share of their mass that moved, largest first."""
+    distance = abs(_recent(watch) - watch.bets.share)[INPUTS:].sum(axis=1) / 2
+    suspect = watch.bets.levels()[INPUTS:] >= (0.5 if watch.verdict.alarms["regime"].any() else np.inf)
+    farthest = [j for j in np.argsort(-distance, kind="stable").tolist() if suspect[j]]
+    return {j: round(float(distance[j]), 3) for j in farthest[:MOST_FEATURES]}
+
+
+def explain(regime: Regime, watch: Watch, setup: Setup) -> dict[str, Any]:
     """Return `evidence` and `features`; for a shift also `e_value`, and for an attack or drift `caveat`."""
     if regime == Regime.stationary:
-        return {"evidence": "The calibration data fit the traffic again.", "features": []}
+        return calm()
 
-    recent = verdict.recent / np.maximum(verdict.recent.sum(axis=1, keepdims=True), 1)
+    names, categorical = bins.inputs_of(setup)
+    bets, verdict, recent, moved = watch.bets, watch.verdict, _recent(watch), moved_inputs(watch)
     change, normal, levels = recent - bets.share, bins.normal_scores(bets.share), bets.levels()
-    moved = []
-    if verdict.alarms["regime"][ON_INPUTS] or levels[SIZE_EXPECTED:].max() >= 0.5:
-        farthest = np.argsort(-abs(change[INPUTS:]).sum(axis=1), kind="stable")
-        moved = [j for j in farthest if levels[INPUTS + j] >= 0.5][:MOST_FEATURES]
     moves = [
         f"{names[j]} {_input_move(change[INPUTS + j], normal[INPUTS + j], categorical[j])}" for j in moved
     ]
@@ -60,16 +72,21 @@ def explain(
         leans = change[SIGN] @ normal[SIGN]
         what = _SIZE_MOVES[_main_move(change[SIZE], normal[SIZE])]
         if levels[SIGN] >= 0.5 and abs(leans) > abs(change[SIZE] @ normal[SIZE]):
-            what = _SIGN_MOVES[int(leans < 0)]
+            what = (_CLASS_MOVES if setup.classify else _SIGN_MOVES)[int(leans < 0)]
         evidence = f"Compared with the calibration data, {what}, and the inputs do not explain it."
     if moves:
         evidence += f" Among the inputs, {', '.join(moves)}."
     return {"evidence": evidence, "features": features, "e_value": bets.e_value(leader), "caveat": CAVEAT}
 
 
+def _recent(watch: Watch) -> Floats:
+    counts = watch.verdict.recent
+    return np.asarray(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))
+
+
 def _main_move(change: Floats, normal: Floats) -> int:
     """Return 0 or 1 if the mean rose or fell, and 2 or 3 if rather the spread did."""
-    mean, spread = change @ normal, change @ normal**2 / 3
+    mean, spread = change @ normal, 0.9 * change @ abs(normal)
     return int(mean < 0) if abs(mean) >= abs(spread) else 2 + int(spread < 0)
 
 

@@ -2,7 +2,8 @@
 
 A prediction is read in its inputs, and in the size and sign of error that such inputs had in the reference.
 A label is read in its size (the fixed score), its sign (the residual, or whether the top class was wrong),
-and in what is left of both once the expected part is taken off. Under covariate shift, what is left keeps its mean.
+and in what is left of both once the expected part is taken off. Under covariate shift, what is left keeps
+its mean, as far as an additive model can tell.
 """
 
 from typing import NamedTuple
