@@ -1,0 +1,214 @@
+"""The Grafana dashboard."""
+
+import re
+from typing import Any
+
+Json = dict[str, Any]
+Query = tuple[str, str]
+"""A PromQL expression and its legend. The chosen monitors are added to each metric in it."""
+
+SOURCE = {"type": "prometheus", "uid": "${datasource}"}
+WIDTH = 24
+_WHO = "{{monitor}} {{model_version}} {{group}} {{alpha}}"
+
+
+def _rate(metric: str) -> str:
+    return f"rate(cpmon_{metric}_total[$__rate_interval])"
+
+
+def _states(colours: dict[str, str]) -> Json:
+    """Show the values 0, 1 and so on as these words, in these colours."""
+    options = {str(i): {"text": text, "color": colour} for i, (text, colour) in enumerate(colours.items())}
+    return {"mappings": [{"type": "value", "options": options}]}
+
+
+def _panel(kind: str, title: str, about: str, size: tuple[int, int], *queries: Query, **field: Any) -> Json:
+    def chosen(found: re.Match[str]) -> str:
+        return found[0] if found[0].startswith("cpmon_ingest") else f'{found[0]}{{monitor=~"$monitor"}}'
+
+    instant = kind in ("stat", "bargauge")
+    targets = [
+        {
+            "refId": chr(ord("A") + place),
+            "datasource": SOURCE,
+            "expr": re.sub(r"cpmon_\w+", chosen, expression),
+            "legendFormat": legend,
+            "instant": instant,
+            "range": not instant,
+        }
+        for place, (expression, legend) in enumerate(queries)
+    ]
+    return {
+        "type": kind,
+        "title": title,
+        "description": about,
+        "gridPos": {"w": size[0], "h": size[1]},
+        "datasource": SOURCE,
+        "targets": targets,
+        "fieldConfig": {"defaults": field, "overrides": []},
+        "options": _OPTIONS[kind],
+    }
+
+
+_LAST = {"reduceOptions": {"calcs": ["lastNotNull"]}}
+_OPTIONS: Json = {
+    "stat": _LAST | {"colorMode": "value", "graphMode": "none"},
+    "bargauge": _LAST | {"orientation": "horizontal", "displayMode": "basic"},
+    "timeseries": {
+        "legend": {"showLegend": True, "displayMode": "list", "placement": "bottom", "calcs": []},
+        "tooltip": {"mode": "multi", "sort": "none"},
+    },
+    "state-timeline": {"showValue": "never", "mergeValues": True, "legend": {"showLegend": False}},
+}
+
+
+def _stat(title: str, about: str, expression: str, **field: Any) -> Json:
+    plain = {"color": {"mode": "fixed", "fixedColor": "text"}}
+    return _panel("stat", title, about, (6, 4), (expression, _WHO), **plain | field)
+
+
+def _lines(title: str, about: str, *queries: Query, **field: Any) -> Json:
+    return _panel("timeseries", title, about, (12, 8), *queries, **field)
+
+
+def _timeline(title: str, about: str, metric: str, label: str) -> Json:
+    """One lane for each value of `label`, filled while that value holds."""
+    query = f"{metric} == 1", f"{_WHO} {{{{{label}}}}}"
+    colour = {"mode": "fixed", "fixedColor": "blue"}
+    return _panel("state-timeline", title, about, (12, 6), query, color=colour)
+
+
+def _bars(title: str, about: str, query: Query) -> Json:
+    colour = {"mode": "fixed", "fixedColor": "blue"}
+    return _panel("bargauge", title, about, (8, 8), query, unit="percentunit", min=0, max=1, color=colour)
+
+
+def _panels() -> list[Json]:
+    by_method = f"{_WHO} {{{{method}}}}"
+    coverage = _lines(
+        "Coverage against target",
+        "Coverage of the latest labels under each watched method.",
+        ("cpmon_coverage_ratio", by_method),
+        ("cpmon_target_coverage_ratio", f"{_WHO} target"),
+        unit="percentunit",
+        max=1,
+    )
+    dashed = [{"id": "custom.lineStyle", "value": {"fill": "dash", "dash": [10, 10]}}]
+    coverage["fieldConfig"]["overrides"] = [
+        {"matcher": {"id": "byFrameRefID", "options": "B"}, "properties": dashed}
+    ]
+    finite = f"({_rate('sets')} - {_rate('infinite_sets')} > 0)"
+    return [
+        _stat(
+            "Alarm",
+            "Whether the sets that users get miss too often.",
+            "cpmon_coverage_alarm and cpmon_served == 1",
+            **_states({"none": "green", "FAILING": "red"}),
+        ),
+        _stat(
+            "Served coverage",
+            "Recent coverage of the sets that users get.",
+            "cpmon_coverage_ratio and cpmon_served == 1",
+            unit="percentunit",
+            decimals=1,
+        ),
+        _stat("Pending", "Predictions that await their label.", "cpmon_pending_predictions", unit="short"),
+        _stat(
+            "Since the last label",
+            "While this grows, coverage is not being checked.",
+            "time() - cpmon_last_label_timestamp_seconds",
+            unit="s",
+        ),
+        coverage,
+        _lines(
+            "Set size",
+            "Mean width of finite intervals, or mean number of classes.",
+            (f"{_rate('set_size')} / {finite}", by_method),
+            min=0,
+        ),
+        _timeline("Regime", "What the evidence says of the traffic.", "cpmon_regime", "regime"),
+        _timeline("Active method", "The method that makes the sets.", "cpmon_active_method", "method"),
+        _bars(
+            "Worst segments",
+            "Coverage over the shown time, of segments with at least 30 labels in it.",
+            (_worst("segment"), f"{_WHO} {{{{segment}}}}"),
+        ),
+        _bars(
+            "Worst classes",
+            "Coverage over the shown time, of true classes with at least 30 labels in it.",
+            (_worst("class"), f"{_WHO} {{{{class}}}}"),
+        ),
+        _bars(
+            "Moved features",
+            "How far each feature's recent values lie from those at calibration.",
+            ("topk(10, cpmon_feature_shift_ratio)", f"{_WHO} {{{{feature}}}}"),
+        ),
+        _lines(
+            "Label flow",
+            "Rows a second.",
+            (_rate("predictions"), f"{_WHO} predictions"),
+            (f"max without (method) ({_rate('labels')})", f"{_WHO} labels"),
+            (_rate("unmatched_labels"), f"{_WHO} unmatched labels"),
+            (_rate("expired_predictions"), f"{_WHO} expired"),
+            (_rate("rejected_rows_by_reason"), f"{_WHO} {{{{reason}}}}"),
+            unit="short",
+            min=0,
+        ),
+        _lines(
+            "Label delay",
+            "Mean time from a prediction to its label.",
+            (f"{_rate('label_delay_seconds')} / ({_rate('timed_labels')} > 0)", _WHO),
+            unit="s",
+            min=0,
+        ),
+        _lines(
+            "Infinite sets",
+            "The share of intervals that are unbounded.",
+            (f"{_rate('infinite_sets')} / ({_rate('sets')} > 0)", by_method),
+            unit="percentunit",
+            min=0,
+        ),
+        _lines(
+            "Ingest latency",
+            "The 99th percentile of the time until a request's rows are durable, over the whole service.",
+            (
+                "histogram_quantile(0.99, sum by (le, route) "
+                "(rate(cpmon_ingest_duration_seconds_bucket[$__rate_interval]))) >= 0",
+                "{{route}}",
+            ),
+            unit="s",
+            min=0,
+        ),
+    ]
+
+
+def _worst(part: str) -> str:
+    misses, labels = (f"increase(cpmon_{part}_{count}_total[$__range])" for count in ("misses", "labels"))
+    return f"bottomk(10, 1 - {misses} / ({labels} >= 30))"
+
+
+def document() -> Json:
+    panels, x, y = _panels(), 0, 0
+    for number, panel in enumerate(panels, 1):
+        place = panel["gridPos"]
+        panel["id"], place["x"], place["y"] = number, x, y
+        x = (x + place["w"]) % WIDTH
+        y += 0 if x else place["h"]
+    monitors = "label_values(cpmon_target_coverage_ratio, monitor)"
+    variables = [
+        {"type": "datasource", "name": "datasource", "label": "Data source", "query": "prometheus"},
+        # Grafana escapes a variable for use in a regular expression only if it can have several values.
+        {"type": "query", "name": "monitor", "label": "Monitor", "query": monitors, "multi": True}
+        | {"datasource": SOURCE, "refresh": 2, "sort": 1},
+    ]
+    return {
+        "uid": "cpmon",
+        "title": "cpmon: coverage",
+        "tags": ["cpmon"],
+        "schemaVersion": 39,
+        "time": {"from": "now-6h", "to": "now"},
+        "refresh": "1m",
+        "graphTooltip": 1,
+        "templating": {"list": variables},
+        "panels": panels,
+    }

@@ -1,0 +1,182 @@
+# Alert rules for cpmon. Only "critical" should page.
+groups:
+  - name: cpmon-coverage
+    rules:
+      # Burn rates do not suit a 90% target: a healthy model spends its whole budget, and 14.4 times
+      # that is more than every label. The alarm is instead a sequential test that sees each label.
+      - alert: CpmonCoverageLow
+        expr: |
+          cpmon_coverage_ratio
+          and cpmon_served == 1
+          and cpmon_coverage_alarm == 1
+          and cpmon_labels_total >= 50
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.monitor }}: the sets that users get miss too often."
+          description: "Recent coverage of {{ $labels.method }} is {{ $value | humanizePercentage }}."
+          runbook_url: "docs/metrics.md#cpmoncoveragelow"
+
+      - alert: CpmonModelDegraded
+        expr: |
+          cpmon_coverage_ratio{method="baseline"}
+          and cpmon_served == 0
+          and cpmon_coverage_alarm == 1
+          and cpmon_labels_total >= 50
+        for: 30m
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $labels.monitor }}: the model errs more than it did at calibration."
+          description: "Sets frozen at calibration would cover {{ $value | humanizePercentage }}."
+          runbook_url: "docs/metrics.md#cpmonmodeldegraded"
+
+      # Own sets are held against the frozen baseline's on the same rows, and logged ones against their past.
+      - alert: CpmonSetsInflated
+        expr: |
+          (
+            rate(cpmon_set_size_total{method!="logged"}[1h])
+              / ignoring (method) group_left ()
+            (rate(cpmon_set_size_total{method="baseline"}[1h]) > 0)
+          or
+            (rate(cpmon_set_size_total{method="logged"}[1h]) / rate(cpmon_sets_total[1h]))
+              /
+            (rate(cpmon_set_size_total[1d] offset 1h) / rate(cpmon_sets_total[1d] offset 1h) > 0)
+          ) > 2
+          and cpmon_served == 1
+          and increase(cpmon_sets_total[1h]) >= 50
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.monitor }}: the sets that users get have grown."
+          description: 'Sets of {{ $labels.method }} are {{ $value | printf "%.1f" }} times their usual size.'
+          runbook_url: "docs/metrics.md#cpmonsetsinflated"
+
+      - alert: CpmonSetsInfinite
+        expr: |
+          rate(cpmon_infinite_sets_total[1h]) / rate(cpmon_sets_total[1h]) > 0.05
+          and cpmon_served == 1
+          and increase(cpmon_sets_total[1h]) >= 50
+          unless ignoring (method) max_over_time(cpmon_warming_up[1h]) == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.monitor }}: users get unbounded intervals."
+          description: "{{ $value | humanizePercentage }} of the last hour's sets were infinite."
+          runbook_url: "docs/metrics.md#cpmonsetsinfinite"
+
+      - alert: CpmonAdversarialRegime
+        expr: |
+          cpmon_regime{regime="adversarial"} == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.monitor }}: some requests look forged or corrupted."
+          description: "A minority of scores is far out while the rest have not moved."
+          runbook_url: "docs/metrics.md#cpmonadversarialregime"
+
+  - name: cpmon-data
+    rules:
+      # 26 hours lets a daily label job run two hours late.
+      - alert: CpmonLabelsStalled
+        expr: |
+          cpmon_pending_predictions > 0
+          and cpmon_pending_predictions offset 26h > 0
+          and increase(cpmon_predictions_total[26h]) > 0
+          unless ignoring (method) increase(cpmon_labels_total[26h]) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.monitor }}: no label has joined a prediction for 26 hours."
+          description: "Coverage is not being checked, and {{ $value | humanize }} predictions wait."
+          runbook_url: "docs/metrics.md#cpmonlabelsstalled"
+
+      - alert: CpmonLabelsUnmatched
+        expr: |
+          increase(cpmon_unmatched_labels_total[6h]) >= 10
+            > 0.01 * max without (method) (increase(cpmon_labels_total[6h]))
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.monitor }}: labels find their prediction gone."
+          description: "Raise max_age_days or max_pending if predictions expire; otherwise check the ids."
+          runbook_url: "docs/metrics.md#cpmonlabelsunmatched"
+
+      - alert: CpmonPredictionsExpiring
+        expr: |
+          increase(cpmon_expired_predictions_total[6h]) >= 10
+            > 0.01 * increase(cpmon_predictions_total[6h])
+        for: 15m
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $labels.monitor }}: predictions expire without a label."
+          description: '{{ $value | printf "%.0f" }} passed max_age_days or max_pending in 6 hours.'
+          runbook_url: "docs/metrics.md#cpmonpredictionsexpiring"
+
+      - alert: CpmonRowsRejected
+        expr: |
+          increase(cpmon_rejected_rows_total[1h]) >= 10
+            > 0.01 * increase(cpmon_predictions_total[1h])
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.monitor }}: rows are being set aside."
+          description: '{{ $value | printf "%.0f" }} rows in the last hour. The summary gives the reasons.'
+          runbook_url: "docs/metrics.md#cpmonrowsrejected"
+
+  - name: cpmon-service
+    rules:
+      - alert: CpmonRequestsFailing
+        expr: |
+          sum without (outcome) (rate(cpmon_ingest_requests_total{outcome!="ok"}[10m]))
+            / sum without (outcome) (rate(cpmon_ingest_requests_total[10m])) > 0.01
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "cpmon turns down requests to /{{ $labels.route }}."
+          description: "{{ $value | humanizePercentage }} of them fail. The service's log says why."
+          runbook_url: "docs/metrics.md#cpmonrequestsfailing"
+
+      - alert: CpmonStateUnwritable
+        expr: |
+          cpmon_state_writable == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "cpmon cannot write its state."
+          description: "It answers 503 to all rows until its disk has room."
+          runbook_url: "docs/metrics.md#cpmonstateunwritable"
+
+      - alert: CpmonMonitorAbsent
+        expr: |
+          count by (monitor) (last_over_time(cpmon_target_coverage_ratio[1d]))
+          unless count by (monitor) (cpmon_target_coverage_ratio)
+          and on () count(cpmon_monitors)
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.monitor }}: the monitor has gone."
+          description: "It was scraped within the last day, and is not now."
+          runbook_url: "docs/metrics.md#cpmonmonitorabsent"
+
+      - alert: CpmonDown
+        expr: |
+          absent(cpmon_monitors)
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Prometheus gets no metrics from cpmon."
+          description: "No model's coverage is being watched."
+          runbook_url: "docs/metrics.md#cpmondown"

@@ -1,0 +1,154 @@
+"""The exported rules, under promtool. Series have one value a minute."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from cpmon.errors import InputError
+from cpmon.service import alerts
+
+RULES = {rule["alert"]: rule for group in yaml.safe_load(alerts.rules())["groups"] for rule in group["rules"]}
+DAY = 27 * 60
+
+
+def healthy():
+    """A monitor whose own sets are served, with 100 labelled rows a minute. `#` stands for the duration."""
+    series = {
+        "monitors": "1+0x#",
+        "state_writable": "1+0x#",
+        'ingest_requests_total{route="labels",outcome="ok"}': "0+10x#",
+        'ingest_requests_total{route="labels",outcome="refused"}': "0+0x#",
+        "target_coverage_ratio{M}": "0.9+0x#",
+        "predictions_total{M}": "0+100x#",
+        "pending_predictions{M}": "50+0x#",
+        'regime{M,regime="adversarial"}': "0+0x#",
+        'regime{M,regime="covariate_shift"}': "0+0x#",
+    }
+    for name in "warming_up", "rejected_rows_total", "expired_predictions_total", "unmatched_labels_total":
+        series[f"{name}{{M}}"] = "0+0x#"
+    for method, served in ("auto", 1), ("baseline", 0), ("logged", 0):
+        figures = {"served": f"{served}+0x#", "coverage_ratio": "0.9+0x#", "coverage_alarm": "0+0x#"}
+        figures |= {"labels_total": "0+100x#", "sets_total": "0+100x#", "set_size_total": "0+500x#"}
+        figures |= {"infinite_sets_total": "0+0x#"}
+        series |= {of(method, name): values for name, values in figures.items()}
+    return series
+
+
+def of(method, name):
+    return f'{name}{{M,method="{method}"}}'
+
+
+LOGGED_IS_SERVED = {of("auto", "served"): "0+0x#", of("logged", "served"): "1+0x#"}
+NO_LABELS = {of(method, "labels_total"): "7+0x#" for method in ("auto", "baseline", "logged")}
+CASES = {
+    "healthy": ({}, DAY, None),
+    "served sets miss": ({of("auto", "coverage_alarm"): "1+0x#"}, 5, "CpmonCoverageLow"),
+    "logged sets miss": (LOGGED_IS_SERVED | {of("logged", "coverage_alarm"): "1+0x#"}, 5, "CpmonCoverageLow"),
+    "too few labels": (NO_LABELS | {of("auto", "coverage_alarm"): "1+0x#"}, 60, None),
+    "a dip that is noise": ({of("auto", "coverage_ratio"): "0.85+0x#"}, 60, None),
+    "an alarm that adapting ends": ({of("auto", "coverage_alarm"): "0 0 0 0 1 1"}, 5, None),
+    "only the baseline misses": ({of("baseline", "coverage_alarm"): "1+0x#"}, 60, "CpmonModelDegraded"),
+    "a harmless shift": (
+        {'regime{M,regime="covariate_shift"}': "1+0x#", of("auto", "set_size_total"): "0+700x#"},
+        120,
+        None,
+    ),
+    "own sets grow": ({of("auto", "set_size_total"): "0+1500x#"}, 60, "CpmonSetsInflated"),
+    "logged sets grow": (
+        LOGGED_IS_SERVED | {of("logged", "set_size_total"): "0+500x600 300000+1500x90"},
+        690,
+        "CpmonSetsInflated",
+    ),
+    "logged sets were always wide": (
+        LOGGED_IS_SERVED | {of("logged", "set_size_total"): "0+5000x#"},
+        690,
+        None,
+    ),
+    "infinite sets": ({of("auto", "infinite_sets_total"): "0+20x#"}, 60, "CpmonSetsInfinite"),
+    "warming up": ({of("auto", "infinite_sets_total"): "0+20x#", "warming_up{M}": "1+0x#"}, 60, None),
+    "an attack": ({'regime{M,regime="adversarial"}': "1+0x#"}, 10, "CpmonAdversarialRegime"),
+    "labels stop": (NO_LABELS, DAY, "CpmonLabelsStalled"),
+    "labels come daily": (NO_LABELS, 24 * 60, None),
+    "a retired model": (NO_LABELS | {"predictions_total{M}": "50+0x#"}, DAY, None),
+    "labels find nothing": ({"unmatched_labels_total{M}": "0+2x#"}, 60, "CpmonLabelsUnmatched"),
+    "predictions expire": ({"expired_predictions_total{M}": "0+2x#"}, 60, "CpmonPredictionsExpiring"),
+    "bad rows": ({"rejected_rows_total{M}": "0+2x#"}, 60, "CpmonRowsRejected"),
+    "a few strays": (
+        {
+            f"{name}_total{{M}}": "0+0.5x#"
+            for name in ("rejected_rows", "expired_predictions", "unmatched_labels")
+        },
+        120,
+        None,
+    ),
+    "wrong requests": (
+        {'ingest_requests_total{route="labels",outcome="refused"}': "0+1x#"},
+        30,
+        "CpmonRequestsFailing",
+    ),
+    "a full disk": ({"state_writable": "0+0x#"}, 5, "CpmonStateUnwritable"),
+    "a monitor goes": ({"target_coverage_ratio{M}": "0.9 0.9 stale"}, 30, "CpmonMonitorAbsent"),
+    "the service goes": (
+        {"monitors": "1 1 stale", "target_coverage_ratio{M}": "0.9 0.9 stale"},
+        30,
+        "CpmonDown",
+    ),
+}
+"""How the series differ from healthy ones, the minute at which to look, and the one alert that fires."""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("selector", "labels"), [("", ""), ('job=~"cp.*"', ',model_version="2"')])
+def test_each_trouble_raises_its_alert_and_no_other(tmp_path, require, selector, labels):
+    require(shutil.which("promtool"), "needs promtool")
+    tests = []
+    for name, (changes, minutes, alert) in CASES.items():
+        series = [
+            {
+                "series": f"cpmon_{key if '{' in key else key + '{}'}".replace(
+                    "{M", f'{{monitor="m"{labels}'
+                ).replace("{", '{job="cpmon",'),
+                "values": values.replace("#", str(minutes)),
+            }
+            for key, values in (healthy() | changes).items()
+        ]
+        firing = {
+            "expr": f'count by (alertname) (ALERTS{{alertstate="firing"}}) # {name}',
+            "eval_time": f"{minutes}m",
+            "exp_samples": [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else [],
+        }
+        tests.append({"interval": "1m", "input_series": series, "promql_expr_test": [firing]})
+    (tmp_path / "rules.yml").write_text(alerts.rules(selector))
+    plan = {"rule_files": ["rules.yml"], "evaluation_interval": "150s", "tests": tests}
+    (tmp_path / "tests.yml").write_text(yaml.safe_dump(plan))
+    for words in ("check", "rules", "--lint-fatal", "rules.yml"), ("test", "rules", "tests.yml"):
+        done = subprocess.run(["promtool", *words], cwd=tmp_path, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_every_alert_has_a_case_a_severity_and_a_section_of_the_runbook():
+    runbook = (Path(__file__).parents[2] / alerts.RUNBOOK).read_text()
+    assert {alert for *_, alert in CASES.values() if alert} == set(RULES)
+    for name, rule in RULES.items():
+        assert rule["annotations"]["runbook_url"] == f"{alerts.RUNBOOK}#{name.lower()}"
+        assert f"### {name}\n\n**{rule['labels']['severity'].capitalize()}.**" in runbook
+
+
+def test_the_command_fits_the_rules_to_a_site(command):
+    done = command("export", "rules", "--selector", 'job="a"', "--runbook", "https://wiki.example/cpmon")
+    for group in yaml.safe_load(done.stdout)["groups"]:
+        for rule in group["rules"]:
+            assert not re.search(r'cpmon_\w+\b(?!\{job="a")', rule["expr"])
+            assert rule["annotations"]["runbook_url"].startswith("https://wiki.example/cpmon#cpmon")
+
+
+@pytest.mark.parametrize(
+    "given", [{"selector": 'a="b"} or up{'}, {"selector": 'a="\n"'}, {"runbook": '"{{ x }}'}]
+)
+def test_text_that_would_change_the_rules_is_refused(given):
+    with pytest.raises(InputError, match=f"--{next(iter(given))}"):
+        alerts.rules(**given)

@@ -1,0 +1,226 @@
+import json
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import polars as pl
+import pytest
+
+import cpmon
+import traffic
+from cpmon.service import batches
+from cpmon.service.routes import Routes
+from serving import CALIBRATION, in_thread, timeless, until
+
+
+def test_a_prediction_and_its_label(api):
+    assert api.ok("calibrate", CALIBRATION) == {"accepted": 19, "rejected": 0, "reasons": {}}
+    answer = {"id": "a", "lower": 82, "upper": 118, "threshold": 18, "method": "split", "regime": None}
+    assert api.ok("predict", [{"id": "a", "prediction": 100}]) == {"rows": [answer]}
+    assert api.ok("labels", [{"id": "a", "label": 118}])["accepted"] == 1
+    assert api.summary()["coverage"] == 1
+    assert api.get("/v1/monitors").json() == {"monitors": [{"name": "m", "verdict": "unknown"}]}
+
+
+@pytest.mark.parametrize("task", traffic.TASKS)
+def test_any_batches_give_the_answers_of_a_monitor(tmp_path, task):
+    rows = traffic.log(task, 500)
+    monitor = cpmon.Monitor("m")
+    monitor.calibrate(rows[:300])
+    expected = monitor.predict(rows[300:]).to_dicts()
+    with in_thread(tmp_path) as api:
+        api.ok("calibrate", rows[:300].to_dicts())
+        cuts = [300, 301, 302, 350, 351, 500]
+        parts = [api.ok("predict", rows[a:b].to_dicts())["rows"] for a, b in pairwise(cuts)]
+        assert [row for part in parts for row in part] == expected
+        assert timeless(api.summary()) == timeless(monitor.status())
+
+
+def test_a_public_log_shows_the_counts_of_its_replay(tmp_path, shared):
+    log = pl.read_parquet(shared / "data" / "logs" / "bike_hourly.parquet")
+    expected = cpmon.replay(log, warmup=1000).summary
+    with in_thread(tmp_path) as api:
+        api.ok("calibrate", log[:1000].to_dicts())
+        for part in log[1000:].iter_slices(777):
+            api.ok("predict", part.to_dicts())
+        metrics = api.metrics()
+    assert metrics["cpmon_predictions_total", "m"] == expected["predictions"] == len(log) - 1000
+    for method in "auto", "baseline":
+        assert metrics["cpmon_labels_total", method, "m"] == expected["methods"][method]["labelled"]
+        assert metrics["cpmon_misses_total", method, "m"] == expected["methods"][method]["misses"]
+
+
+def test_without_calibration_it_warms_up_and_says_so(api):
+    row = api.ok("predict", [{"id": 1, "prediction": 0}])["rows"][0]
+    assert (row["lower"], row["upper"]) == ("-Infinity", "Infinity")
+    assert "Warming up" in api.summary()["notes"][0]
+    assert api.metrics()["cpmon_warming_up", "m"] == 1
+
+
+def test_a_bad_row_keeps_its_place(api):
+    api.ok("calibrate", CALIBRATION)
+    rows = [
+        {"id": i, "prediction": value} for i, value in enumerate([1, math.nan, "many", None, math.inf, 2])
+    ]
+    assert [row["upper"] for row in api.ok("predict", rows)["rows"]] == [19, None, None, None, None, 20]
+    assert api.ok("predict", rows[1:2])["rows"][0]["upper"] is None
+    assert api.metrics()["cpmon_rejected_rows_by_reason_total", "m", "bad_prediction"] == 5
+
+
+def test_recorded_rows_leave_the_verdict_with_the_baseline(api):
+    api.ok("calibrate", CALIBRATION)
+    assert api.ok("record", [{"id": 1, "prediction": 0}, {"id": 2, "prediction": None}])["rejected"] == 1
+    assert api.summary()["served"] == "baseline"
+
+
+def test_labels_of_the_old_model_teach_the_new_one_nothing(tmp_path):
+    with in_thread(tmp_path, defaults={"method": "aci"}) as api:
+        api.ok("calibrate", CALIBRATION)
+        api.ok("predict", [{"id": i, "prediction": 0} for i in range(200)])
+        api.ok("calibrate", [{"prediction": 0, "label": row["label"] / 10} for row in CALIBRATION])
+        assert api.ok("predict", [{"id": "a", "prediction": 0}])["rows"][0]["upper"] == 1.8
+        api.ok("labels", [{"id": i, "label": 1000} for i in range(200)])
+        assert api.ok("predict", [{"id": "b", "prediction": 0}])["rows"][0]["upper"] == 1.8
+        assert api.summary()["verdict"] == "unknown"
+
+
+def test_deleting_frees_the_name_and_empties_a_configured_monitor(tmp_path):
+    with in_thread(tmp_path, monitors={"kept": {}}, limits={"monitors": 2}) as api:
+        for name in "kept", "m":
+            api.ok("record", [{"id": 1, "prediction": 0}], name)
+        assert api.rows("record", [], "third").status_code == 409
+        assert [api.delete(f"/v1/monitors/{name}").status_code for name in ("kept", "m", "m")] == [
+            204,
+            204,
+            404,
+        ]
+        assert api.summary("kept")["predictions"] == 0
+        assert api.ok("record", [{"id": 1, "p_a": 0.4, "p_b": 0.6}], "third")["accepted"] == 1
+    with in_thread(tmp_path) as api:
+        assert [each["name"] for each in api.get("/v1/monitors").json()["monitors"]] == ["third"]
+
+
+def test_a_refused_first_call_creates_nothing(tmp_path):
+    with in_thread(tmp_path, limits={"monitors": 1}) as api:
+        assert api.rows("predict", [{"guess": 1}], "typo").status_code == 422
+        assert api.get("/v1/monitors/typo").status_code == 404
+        until(lambda: api.rows("predict", [{"prediction": 1}]).is_success, 5)
+
+
+def test_creation_can_be_switched_off(tmp_path):
+    with in_thread(tmp_path, create_monitors=False, monitors={"m": {}}) as api:
+        assert [api.rows("record", [], name).status_code for name in ("m", "other")] == [200, 404]
+
+
+def test_a_repeated_key_gets_the_first_answer_and_counts_once(api):
+    rows = [{"prediction": 0, "label": 1}, {"prediction": None}]
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(lambda _: api.ok("predict", rows, idempotency_key="k"), range(8)))
+    assert answers == answers[:1] * 8
+    assert [api.summary()[key] for key in ("predictions", "rejected", "repeats")] == [1, 1, 0]
+    assert api.rows("record", rows, idempotency_key="k").status_code == 422
+    assert api.rows("record", rows, "other", idempotency_key="k").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        (b"", 400, "not JSON"),
+        (b'[{"prediction": 1}', 400, "not JSON"),
+        (b'[{"id": "\xff"}]', 400, "UTF-8"),
+        (b"[" * 300 + b"]" * 300, 400, "200 deep"),
+        ({"prediction": 1}, 422, "array of objects"),
+        ([1, 2], 422, "array of objects"),
+        ([{}, {}], 422, "empty"),
+        ([{"guess": 1}], 422, "'prediction'"),
+        ([{"prediction": 1}] * 101, 413, "limits.rows"),
+        ([{}] * 5000, 413, "limits.rows"),
+        ([{f"{i}.{j}": 0 for j in range(20)} for i in range(100)], 413, "too many cells"),
+        ([dict.fromkeys(range(batches.MAX_COLUMNS + 1), 0)], 413, "different keys"),
+        ([{"prediction": 0} | {f"x_{i}": 0 for i in range(5001)}], 422, "limit of 5,000"),
+        ([{f"p_{i}": 0 for i in range(10_001)}], 422, "limit of 10,000"),
+        (b" " * 400_001, 413, "limits.body_bytes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_wrong_body_gets_a_problem_document(tmp_path, body, status, words):
+    with in_thread(tmp_path, limits={"rows": 100, "body_bytes": 400_000}) as api:
+        answer = api.rows("predict", body)
+        assert answer.headers["content-type"] == "application/problem+json"
+        assert answer.status_code == answer.json()["status"] == status
+        assert words in answer.json()["detail"]
+        metrics = api.metrics()
+        assert metrics["cpmon_monitors",] == 0
+        assert metrics["cpmon_ingest_requests_total", "refused", "predict"] == 1
+
+
+def test_a_body_of_unstated_length_is_cut_off(tmp_path):
+    with in_thread(tmp_path, limits={"body_bytes": 1024}) as api:
+        assert api.post("/v1/monitors/m/record", content=iter([b" " * 600] * 2)).status_code == 413
+
+
+def test_wrong_routes_get_problem_documents(api):
+    assert api.get("/v2").json()["status"] == 404
+    answer = api.get("/v1/monitors/m/predict")
+    assert (answer.json()["status"], answer.headers["allow"]) == (405, "POST")
+
+
+def test_the_openapi_document_lists_every_route(api):
+    paths = api.get("/openapi.json").json()["paths"]
+    described = {(path, method.upper()) for path in paths for method in paths[path] if method != "parameters"}
+    routes = Routes(api.fleet, None).application().routes
+    assert described == {(route.path, method) for route in routes for method in route.methods - {"HEAD"}}
+
+
+@pytest.mark.parametrize("name", ['a"} 1 b\\', "<script>alert(1)<", "..\\..\\up", "größe 100%", "x'; DROP--"])
+def test_names_stay_text(api, name):
+    api.ok("record", [{"prediction": 1}], name)
+    assert api.summary(name)["name"] == name
+    assert api.metrics()["cpmon_predictions_total", name] == 1
+    assert "<script" not in api.get("/").text
+    assert {path.name.split("-")[0] for path in api.fleet.store.folder.iterdir()} == {"lock", "state.sqlite"}
+
+
+@pytest.mark.parametrize("name", ["a\nb", "a\0", "x" * 201, "...", "a/b"])
+def test_names_that_cannot_be_text_everywhere_are_refused(api, name):
+    assert api.rows("record", [{"prediction": 1}], name).status_code in (404, 422)
+    assert api.fleet.summaries() == []
+
+
+def test_a_stuck_monitor_holds_up_nothing_else(tmp_path, monkeypatch):
+    entered, release, record = threading.Event(), threading.Event(), cpmon.Monitor.record
+
+    def stuck(monitor, rows):
+        receipt = record(monitor, rows)
+        entered.set()
+        release.wait(30)
+        return receipt
+
+    monkeypatch.setattr(cpmon.Monitor, "record", stuck)
+    padded = json.dumps([{"prediction": 1}]).encode().ljust(1024)
+    with in_thread(tmp_path, limits={"body_bytes": 1024}) as api:
+        api.ok("predict", [{"prediction": 1}], "slow")
+        api.summary("slow")
+        waiting = [api.fleet.submit("slow", batches.Batch("record", padded))]
+        assert entered.wait(30)
+        waiting += [api.fleet.submit("slow", batches.Batch("record", padded)) for _ in range(4)]
+        try:
+            assert api.rows("record", padded, "slow").status_code == 503
+            assert api.ok("predict", [{"prediction": 1}], "other")
+            assert api.metrics()["cpmon_predictions_total", "slow"] == 1
+        finally:
+            release.set()
+        assert [json.loads(each.result())["accepted"] for each in waiting] == [1] * 5
+        assert api.metrics()["cpmon_predictions_total", "slow"] == 6
+
+
+def test_a_call_that_fails_midway_is_undone(api, monkeypatch, caplog):
+    api.ok("calibrate", CALIBRATION)
+    record = cpmon.Monitor.record
+    with monkeypatch.context() as patch:
+        patch.setattr(cpmon.Monitor, "record", lambda monitor, rows: record(monitor, rows) and 1 / 0)
+        assert api.rows("record", [{"id": 1, "prediction": 1}]).json()["status"] == 500
+    assert "ZeroDivisionError" in caplog.text
+    assert api.summary()["predictions"] == 0
+    assert api.ok("predict", [{"id": 1, "prediction": 2}])["rows"][0]["upper"] == 20

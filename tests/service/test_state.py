@@ -1,0 +1,175 @@
+import contextlib
+import json
+import sqlite3
+
+import polars as pl
+import pytest
+
+import cpmon
+import traffic
+from cpmon.service import store
+from cpmon.service.batches import Batch
+from cpmon.service.fleet import Fleet
+from cpmon.service.problems import StateError, Unavailable
+from cpmon.service.settings import Settings
+from serving import CALIBRATION, crash, in_thread, send, timeless, until
+
+SPLIT = Settings(defaults={"method": "split"})
+
+
+def contents(folder):
+    """SQLite's own companion files come and go while it reads."""
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix in (".npz", ".sqlite")}
+
+
+def sql(folder, statement):
+    with contextlib.closing(sqlite3.connect(folder / "state.sqlite")) as db, db:
+        return db.execute(statement).fetchall()
+
+
+@pytest.fixture
+def state(tmp_path):
+    """A folder with a snapshot and a journal."""
+    with Fleet(tmp_path, SPLIT) as fleet:
+        send(fleet, "calibrate", CALIBRATION)
+    fleet = Fleet(tmp_path, SPLIT)
+    send(fleet, "predict", [{"id": i, "prediction": i} for i in range(500)])
+    crash(fleet)
+    return tmp_path
+
+
+@pytest.mark.parametrize("task", traffic.TASKS)
+def test_restarts_change_nothing(tmp_path, task):
+    rows, monitor = traffic.log(task, 900, change=600), cpmon.Monitor("m", warmup=200)
+    for step, part in enumerate(rows.iter_slices(150)):
+        fleet = Fleet(tmp_path, Settings(defaults={"warmup": 200}))
+        for cut in part.drop("label")[:1], part.drop("label")[1:]:
+            answers = send(fleet, "predict", cut.to_dicts())["rows"]
+            assert answers == json.loads(json.dumps(monitor.predict(cut).to_dicts()), parse_constant=str)
+        labels = part.select("id", "label").reverse()
+        assert send(fleet, "labels", labels.to_dicts()) == monitor.observe(labels)._asdict()
+        assert timeless(fleet.summary("m")) == timeless(monitor.status())
+        (Fleet.close if step % 3 == 1 else crash)(fleet)
+
+
+def test_keys_survive_a_crash_and_old_ones_are_let_go(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "REPLY_BYTES", 1000)
+    fleet = Fleet(tmp_path, SPLIT)
+    for key in range(50):
+        send(fleet, "calibrate", CALIBRATION, key=str(key))
+    crash(fleet)
+    assert sql(tmp_path, "SELECT count(*) FROM replies")[0][0] < 15
+    with Fleet(tmp_path, SPLIT) as fleet:
+        send(fleet, "calibrate", CALIBRATION, key="49")
+        assert fleet.summary("m")["calibration"] == 50 * 19
+
+
+def test_a_sources_position_is_stored_with_its_batch_or_not_at_all(tmp_path):
+    fleet = Fleet(tmp_path, SPLIT)
+    rows = pl.DataFrame({"id": [1, 2], "prediction": [0.5, 1.5]})
+    fleet.submit("m", Batch("record", rows, positions={"file": b"120", "spool": b"x"})).result()
+    fleet.submit("m", Batch("record", pl.DataFrame(), positions={"spool": None})).result()
+    with pytest.raises(cpmon.InputError):
+        fleet.submit("m", Batch("labels", rows, positions={"file": b"240"})).result()
+    crash(fleet)
+    with Fleet(tmp_path, SPLIT) as fleet:
+        assert (fleet.store.positions(), fleet.summary("m")["pending"]) == ({"file": b"120"}, 2)
+
+
+def test_the_journal_is_compacted_as_it_grows(tmp_path):
+    with Fleet(tmp_path, Settings(defaults={"method": "split"}, limits={"replay_seconds": 1e-6})) as fleet:
+        for step in range(3):
+            send(fleet, "record", [{"id": step, "prediction": 0}])
+            until(lambda: not sql(tmp_path, "SELECT * FROM journal"))
+    assert [path.name for path in tmp_path.glob("*.npz")] == ["monitor-1-3.npz"]
+
+
+def test_a_snapshot_that_was_cut_short_is_ignored(state):
+    (state / "monitor-1-2.npz").write_bytes(b"PK")
+    fleet = Fleet(state, SPLIT)
+    assert fleet.summary("m")["pending"] == 500
+    assert not (state / "monitor-1-2.npz").exists()
+    fleet.close()
+
+
+def test_a_failed_snapshot_loses_nothing(state, monkeypatch, caplog):
+    def full(monitor, file):
+        file.write(b"PK")
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cpmon.Monitor, "save", full)
+        Fleet(state, SPLIT).close()
+    assert "No space left" in caplog.text
+    assert [path.name for path in state.glob("*.npz")] == ["monitor-1-1.npz"]
+    with Fleet(state, SPLIT) as fleet:
+        assert fleet.summary("m")["pending"] == 500
+
+
+def test_a_second_service_on_the_folder_is_refused(state):
+    with Fleet(state, SPLIT) as first:
+        with pytest.raises(StateError, match="in use by another process"):
+            Fleet(state, SPLIT)
+        assert send(first, "labels", [{"id": 1, "label": 1}])["accepted"] == 1
+
+
+def edit(name, change):
+    return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
+
+
+def flipped(content):
+    place = content.index(b'"format"')
+    return content[:place] + b"?" + content[place + 1 :]
+
+
+@pytest.mark.parametrize(
+    ("harm", "words"),
+    [
+        (lambda folder: sql(folder, "PRAGMA user_version = 99"), "format 99.*upgrade"),
+        (edit("state.sqlite", lambda content: b"junk" * 4096), "damaged"),
+        (edit("state.sqlite", lambda content: b""), "damaged"),
+        (edit("state.sqlite", lambda content: content[: len(content) // 2]), "damaged"),
+        (edit("state.sqlite", lambda content: content[:4096] + bytes(4096) + content[8192:]), "damaged"),
+        (edit("state.sqlite", lambda content: content.replace(b"prediction", b"prEdiction")), "damaged"),
+        (lambda folder: (folder / "state.sqlite").unlink(), "state.sqlite is missing"),
+        (edit("monitor-1-1.npz", flipped), "damaged"),
+        (edit("monitor-1-1.npz", lambda content: content[:-100]), "damaged"),
+        (lambda folder: (folder / "monitor-1-1.npz").unlink(), "monitor-1-1.npz"),
+    ],
+)
+def test_harmed_state_is_refused_and_left_as_it_is(state, harm, words):
+    harm(state)
+    before = contents(state)
+    for _ in range(2):
+        with pytest.raises(StateError, match=words):
+            Fleet(state, SPLIT)
+    assert contents(state) == before
+
+
+def test_on_a_full_disk_writes_fail_and_reads_go_on(state):
+    rows = [{"id": f"r{i}", "prediction": i} for i in range(5000)]
+    with in_thread(state, defaults={"method": "split"}) as api:
+        api.ok("labels", [{"id": 1, "label": 1}])
+        api.fleet.store._db.execute("PRAGMA max_page_count = 1")
+        for name in "m", "m", "new":
+            answer = api.rows("predict", rows, name)
+            assert (answer.status_code, answer.headers["retry-after"]) == (503, "1")
+            assert "full" in answer.json()["detail"]
+        metrics = api.metrics()
+        assert (metrics["cpmon_state_writable",], metrics["cpmon_monitors",]) == (0, 1)
+        assert [api.summary()[key] for key in ("predictions", "labelled")] == [500, 1]
+
+        api.fleet.store._db.execute("PRAGMA max_page_count = 1000000")
+        api.ok("predict", rows)
+        assert [api.summary()[key] for key in ("predictions", "repeats")] == [5500, 0]
+        assert api.metrics()["cpmon_state_writable",] == 1
+
+
+def test_closing_finishes_what_waits_and_takes_no_more(tmp_path):
+    with Fleet(tmp_path, SPLIT) as fleet:
+        waiting = [fleet.submit("m", Batch("record", b'[{"prediction": 1}]')) for _ in range(200)]
+    assert all(json.loads(future.result(0))["accepted"] for future in waiting)
+    with pytest.raises(Unavailable):
+        send(fleet, "record", [])
+    assert not sql(tmp_path, "SELECT * FROM journal")
+    assert cpmon.Monitor.load(next(tmp_path.glob("*.npz"))).status()["predictions"] == 200
