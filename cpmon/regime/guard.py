@@ -8,12 +8,12 @@ from cpmon.engine.sets import HIGH, LOW, SCALE, covers, least_threshold
 from cpmon.engine.state import Stateful
 from cpmon.kinds import Setup
 
-CAP = 80
-"""The debt from which sets are infinite, in standard deviations of one label's miss: 24 at alpha 0.1."""
+CAP = 85
+"""The debt from which sets are infinite, in standard deviations of one label's miss: 25.5 at alpha 0.1."""
 CAP_PER_DELAY = 3
 """What each label of delay adds to the cap, since misses go on landing after the sets have widened."""
 
-_FREE, _FREE_PER_DELAY = 0.4, 0.2
+_FREE, _FREE_PER_DELAY = 0.55, 0.15
 """The debt that leaves sets as they are, as a share of the cap without delay, and per label of delay."""
 _CLASS_POWER = 6
 _ACCOUNT = np.dtype([(name, "f8") for name in ("alpha", "cap", "debt", "delay", "labels")])
@@ -24,7 +24,7 @@ class Guard(Stateful):
     """Keeps debt = max(0, debt + miss - alpha) on the issued sets, widens as it grows, and gives up at a cap.
 
     If at most D other labels arrive between a prediction and its own, any T consecutive labels hold at most
-    alpha T + 80 sqrt(alpha (1 - alpha)) + 4 D + 1 misses. The proof is in docs/auto.md.
+    alpha T + 85 sqrt(alpha (1 - alpha)) + 4 D + 1 misses. The proof is in docs/auto.md.
     """
 
     state = ("account",)
@@ -81,7 +81,7 @@ def _scan(
 
 @inline
 def _widened(fit: Floats, i: int, threshold: float, left: float, classify: bool) -> float:
-    """Divide the width, or shrink the chance that a class needs to get in, by what is `left` below the cap."""
+    """Widen an interval, or lower the chance that a class needs, by the share `left` below the cap."""
     if classify:
         return max(threshold, 1 - (1 - threshold) * left**_CLASS_POWER) if threshold < 1 else threshold
     half_width = (fit[i, HIGH] - fit[i, LOW]) / 2 / fit[i, SCALE] + threshold

@@ -43,7 +43,8 @@ class DtACI(Method):
     """Runs ACI with several steps and issues their mean level, weighted by recent pinball loss.
 
     Each expert moves by its own miss. A late label is held against the levels that the experts had when it
-    was issued. With late labels the paper's steps oscillate; `patience` and `leeway` mend that, and depart from it.
+    was issued. With late labels the paper's steps oscillate. `patience` and `leeway` depart from the paper
+    to mend that.
 
     >>> import cpmon
     >>> monitor = cpmon.Monitor(method="dtaci")

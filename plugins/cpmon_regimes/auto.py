@@ -1,20 +1,28 @@
 """The policy that lets the method made for the regime issue the set."""
 
-from cpmon.plugin import Choice, Guarantee, Options, Policy, Schema
+from typing import Any
+
+from cpmon.plugin import Choice, Guarantee, InputError, Options, Policy, Schema
 
 WINDOW = 1000
-DRIFT = {"window": 4 * WINDOW, "gammas": (0.001, 0.002, 0.004), "patience": 20, "leeway": 3}
-"""The learned score already follows the drift, so the level takes small steps. The window is long, or a burst of
-misses would widen the sets a second time after the score had made up for it."""
+DRIFT = {"window": 4 * WINDOW, "gammas": (0.001, 0.002, 0.004), "patience": 10, "leeway": 2}
+"""The learned score already follows the drift, so the level takes small steps. The window is long, or a burst
+of misses would widen the sets a second time after the score had made up for it."""
 
 
 class AutoOptions(Options):
     """The method for each regime."""
 
     stationary: str = "split"
-    covariate_shift: str = "weighted"
-    adversarial: str = "lp_robust"
+    covariate_shift: str | None = None
+    """By default `weighted`, or `known_acquisition` if `policies` are given."""
+    adversarial: str | None = None
+    """By default `lp_robust`, or `rscp` if `delta` is given."""
     drift: str = "dtaci"
+    # These are handed down to those methods.
+    policies: Any = None
+    delta: float | None = None
+    sigma: float | None = None
 
 
 class Auto(Policy):
@@ -24,17 +32,31 @@ class Auto(Policy):
     Options = AutoOptions
     score = "learned"
     guarantee = Guarantee(
-        "Any T consecutive labels hold at most alpha T + 80 sqrt(alpha (1 - alpha)) + 4 D + 1 misses.",
+        "Any T consecutive labels hold at most alpha T + 85 sqrt(alpha (1 - alpha)) + 4 D + 1 misses.",
         "Each label is one of the classes, and at most D others arrive between its prediction and itself.",
     )
+
+    @classmethod
+    def check(cls, options: AutoOptions, alpha: float) -> None:
+        if options.sigma is not None and options.delta is None:
+            raise InputError("auto: sigma is the noise of rscp, which needs delta too; or write dtaci.sigma")
 
     @classmethod
     def choices(cls, options: AutoOptions, alpha: float, schema: Schema) -> list[Choice]:
         sliding = {"window": WINDOW, "finite": True}
         cautious = sliding | {"cautious": True}
+        shift = Choice("weighted", cautious, "reweighting the scores makes up for moved inputs")
+        if options.policies is not None:
+            why = "the policies that moved the inputs are known"
+            shift = Choice("known_acquisition", sliding | {"policies": options.policies}, why)
+        attack = Choice("lp_robust", sliding, "it allows for a share of rows that are far out")
+        if options.delta is not None:
+            # It gets no window, so that its calibration set stays clean.
+            budget = {"delta": options.delta, "sigma": options.sigma}
+            attack = Choice("rscp", budget, "it allows for any attack within the budget")
         return [
             Choice(options.stationary, sliding, "the calibration data fit the traffic"),
-            Choice(options.covariate_shift, cautious, "reweighting the scores makes up for moved inputs"),
-            Choice(options.adversarial, sliding, "it allows for a share of rows that are far out"),
+            shift._replace(method=options.covariate_shift or shift.method),
+            attack._replace(method=options.adversarial or attack.method),
             Choice(options.drift, DRIFT, "it follows the misses as they come"),
         ]

@@ -1,9 +1,11 @@
 """The learned score."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from cpmon.plugin import Array, Block, Floats, Options, Score, Setup, hookimpl
-from cpmon_scores.learned import classes, inputs, intervals, network, stack
+from cpmon_scores.learned import classes, inputs, intervals, network, recent, stack
 
 _REHEARSED = 1000
 
@@ -50,7 +52,7 @@ class Learned(Score):
         return self._scan(self.learners, self._kept.values, block)
 
     def calibrate(self, block: Block) -> Floats:
-        """Predict each row before learning from it. Then rehearse with late labels, to learn what to trust."""
+        """Predict each row before learning from it. Then rehearse late labels, to learn what to trust."""
         fit = self._rehearse(self.learners, block, 0)
         last = block.take(slice(-_REHEARSED, None))
         for delay in stack.AGES[:0:-1]:
@@ -74,12 +76,12 @@ class Learned(Score):
         return np.concatenate(fits)
 
     def _scan(self, learners: list[Array], kept: Array, block: Block) -> Floats:
-        scan = classes.scan if self.setup.classify else intervals.scan
+        scan: Callable[..., Floats] = classes.scan if self.setup.classify else intervals.scan
         events = block.is_label, block.slot, block.row, block.label, block.outputs, block.features
         return scan(*learners, *self.trust, kept, *events)
 
     def _new_learners(self) -> list[Array]:
-        """Return the arrays that a scan starts with: codebook, weights, memory, targets and the recent past."""
+        """Return a scan's first arrays: codebook, weights, memory, targets, and two of the recent past."""
         setup, count = self.setup, len(self.setup.categorical) + 1
         outputs = len(setup.classes) + 1 if setup.classify else intervals.OUTPUTS
         memory = network.new_memory(count, 4 * outputs)
@@ -91,5 +93,4 @@ class Learned(Score):
         if setup.classify:
             targets = np.zeros((len(memory), outputs), np.float32)
             return [*shared, targets, np.zeros(1, classes.RECENT), classes.new_frequencies(outputs - 1)]
-        levels = np.zeros((count, 2**intervals.LEVEL_BITS), np.float32)
-        return [*shared, np.zeros(len(memory)), np.zeros(1, intervals.RECENT), levels]
+        return [*shared, np.zeros(len(memory)), np.zeros(1, recent.RECENT), recent.new_tables(count)]

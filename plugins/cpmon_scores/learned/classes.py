@@ -11,10 +11,10 @@ from cpmon_scores.learned.inputs import encode
 from cpmon_scores.learned.network import AVERAGED, HIDDEN, STEPS, TRAINED, average, backward, forward, recall
 from cpmon_scores.learned.stack import SIGNALS, add_loss, age_group, blend, settle
 
-RATES = (0.3, 0.05, 0.008)
+RATES = (0.25, 0.03, 0.006)
 """How fast each of the running class frequencies forgets."""
 SEEN, EXPECTED = range(2)
-PRIORS = ([1.0, 0.5],)
+PRIORS = ([1.0, 0.5, 0.0, 0.0, 0.3],)
 
 # What is kept of a pending row: two numbers, then for each class the network's opinion and its surprises.
 _GROUP, _NEWEST, KEPT = range(3)
@@ -24,11 +24,11 @@ RECENT = np.dtype([("labels", "i8"), ("row", "i8"), ("label", "i8")])
 
 _FLOOR = 1e-3
 """Added to each probability, over the number of classes: a model's certainty is not taken at its word."""
-_TEMPER = 0.15
+_TEMPER = 0.2
 
 
 def new_frequencies(classes: int) -> Floats:
-    return np.ones((2, len(RATES), classes)) * np.array(RATES)[:, None]
+    return np.tile(np.array(RATES)[:, None], (2, 1, classes))
 
 
 @kernel
@@ -76,7 +76,7 @@ def scan(
         for k in range(classes):
             for j in range(KEPT_PER_CLASS):
                 signals[k, 1 + j] = own[KEPT + k * KEPT_PER_CLASS + j]
-            signals[k, 1 + KEPT_PER_CLASS] = 2 * (k == own[_NEWEST])
+            signals[k, 1 + KEPT_PER_CLASS] = k == own[_NEWEST]
             chance[k] = blend(stack, signals[k])
         top = _softmax(chance)
         if not is_label[i]:
@@ -130,14 +130,14 @@ def _judge(stack: Floats, group: float, signals: Floats, chance: Floats, truth: 
         for j in range(SIGNALS):
             mean[j] += chance[k] * signals[k, j]
     # A label that was thought all but impossible may be noise, and counts for less.
-    belief = chance[truth] / (chance[truth] + 0.01 / len(chance))
+    belief = chance[truth] / (chance[truth] + 0.03 / len(chance))
     for k in range(len(chance)):
         if k == truth or chance[k] > 0.01:
             for j in range(SIGNALS):
                 signals[k, j] -= mean[j]
             pull = belief * (k == truth)
-            add_loss(stack, signals[k], pull, chance[k] + 0.5 * pull**2)
-    settle(stack, 5.0 * (1 + group), 1.0)
+            add_loss(stack, signals[k], pull, chance[k] + pull**2)
+    settle(stack, 5.0 * (1 + group), 1.0, -np.inf, np.inf)
 
 
 @kernel

@@ -11,7 +11,7 @@ MIDDLE = 128
 MEAN, SPREAD, CATEGORICAL, CATEGORIES = range(4)
 """The columns of a codebook, which has a row per input. The categories seen so far fill the rest of it."""
 
-_SQUASH = 3.0
+_SQUASH = 4.5
 """A value this many spreads from the mean lies halfway to the last code."""
 _CLIP = 8.0
 _HORIZON = 5000

@@ -1,8 +1,10 @@
 """A network with one hidden layer, trained by a few gradient steps at each label.
 
 An input adds two vectors to the hidden layer: its slope times its value, and that of the bin it falls in.
-All vectors are rows of one table: per input its slope, its null and its bins, then the bias, then the outputs.
+All vectors are rows of one table: for each input its slope, null and bins, then the bias, then the outputs.
 There are two tables. One takes the steps, and its running average makes the predictions.
+
+Loops run to an array's length, not to `HIDDEN`: at a constant the compiler unrolls them without vectorising.
 """
 
 import numpy as np
@@ -15,9 +17,9 @@ TRAINED, AVERAGED = range(2)
 STEPS = 3
 """The steps taken at a label: one on its own row, and the rest on remembered ones."""
 
-_OUTPUT_RATE, _SLOPE_RATE, _BIN_RATE = 0.006, 0.04, 0.03
+_OUTPUT_RATE, _SLOPE_RATE, _BIN_RATE = 0.006, 0.04, 0.025
 _BIN_DECAY = 3e-4
-_AVERAGE_OVER, _AVERAGE_EVERY = 200, 32
+_AVERAGE_OVER, _AVERAGE_EVERY = 100, 32
 _GOLDEN = (5**0.5 - 1) / 2
 _ZERO, _ONE = np.float32(0), np.float32(1)
 TINY = np.float32(1e-18)
@@ -37,8 +39,8 @@ def new_weights(inputs: int, outputs: int, seed: int) -> Array:
 
 
 def new_memory(inputs: int, target_bytes: int) -> Array:
-    """Return room for the codes of the latest labelled rows: about 48 kB, with their targets."""
-    return np.zeros((min(max(48_000 // (inputs + target_bytes), 256), 2048), inputs), np.uint8)
+    """Return room for the codes of the latest labelled rows: about 40 kB, with their targets."""
+    return np.zeros((min(max(40_000 // (inputs + target_bytes), 256), 2048), inputs), np.uint8)
 
 
 @inline
@@ -63,20 +65,20 @@ def forward(weights: Array, table: int, codes: Array, hidden: Array, out: Array)
     """Fill `hidden` and `out`, and return the squared length of `hidden`, whose first unit is always 1."""
     bias = weights.shape[1] - len(out) - 1
     stride = bias // len(codes)
-    for unit in range(HIDDEN):
+    for unit in range(len(hidden)):
         hidden[unit] = weights[table, bias, unit]
     for j in range(len(codes)):
         value, offset = _locate(int(codes[j]), stride)
         slope = np.uint64(j * stride)
-        for unit in range(HIDDEN):
+        for unit in range(len(hidden)):
             hidden[unit] += value * weights[table, slope, unit] + weights[table, slope + offset, unit]
     hidden[0], length = _ONE, _ZERO
-    for unit in range(HIDDEN):
+    for unit in range(len(hidden)):
         hidden[unit] = max(hidden[unit], _ZERO)
         length += hidden[unit] * hidden[unit]
     for k in range(len(out)):
         total = _ZERO
-        for unit in range(HIDDEN):
+        for unit in range(len(hidden)):
             total += weights[table, bias + 1 + k, unit] * hidden[unit]
         out[k] = total
     return float(length)
@@ -88,26 +90,26 @@ def backward(weights: Array, codes: Array, hidden: Array, length: float, pull: A
     bias = weights.shape[1] - len(pull) - 1
     stride = bias // len(codes)
     rate = np.float32(_OUTPUT_RATE / (1 + length / 8))
-    for unit in range(HIDDEN):
+    for unit in range(len(hidden)):
         blame[unit] = _ZERO
     for k in range(len(pull)):
         force = pull[k]
         if abs(force) > 1e-3:
-            for unit in range(HIDDEN):
+            for unit in range(len(hidden)):
                 blame[unit] += force * weights[TRAINED, bias + 1 + k, unit]
                 weights[TRAINED, bias + 1 + k, unit] += rate * force * hidden[unit]
     share = min(1.0, np.sqrt(8 / len(codes)))
     slope_rate, bin_rate = np.float32(_SLOPE_RATE * share), np.float32(_BIN_RATE * share)
     hidden[0] = _ZERO
-    for unit in range(HIDDEN):
+    for unit in range(len(hidden)):
         blame[unit] = blame[unit] if hidden[unit] > 0 else _ZERO
         weights[TRAINED, bias, unit] += slope_rate * blame[unit]
     for j in range(len(codes)):
         value, offset = _locate(int(codes[j]), stride)
         slope = np.uint64(j * stride)
-        for unit in range(HIDDEN):
+        for unit in range(len(hidden)):
             weights[TRAINED, slope, unit] += slope_rate * value * blame[unit]
-        for unit in range(HIDDEN):
+        for unit in range(len(hidden)):
             weights[TRAINED, slope + offset, unit] += bin_rate * blame[unit]
 
 
@@ -121,7 +123,7 @@ def average(weights: Array, inputs: int, outputs: int, labels: int) -> None:
     rate = np.float32(min(1.0, _AVERAGE_EVERY / min(_AVERAGE_OVER, labels / 4)))
     for row in range(weights.shape[1]):
         keep = np.float32(1 - _AVERAGE_EVERY * _BIN_DECAY) if row < bias and row % stride else _ONE
-        for unit in range(HIDDEN):
+        for unit in range(weights.shape[2]):
             trained = weights[TRAINED, row, unit] * keep + TINY
             weights[TRAINED, row, unit] = trained
             weights[AVERAGED, row, unit] += rate * (trained - weights[AVERAGED, row, unit])

@@ -1,6 +1,6 @@
 """A stack: the weights of a few signals, fitted online by ridge regression with forgetting.
 
-It learns from the signals as they were when a set was issued, so one that has gone stale by the time it is used
+It learns from the signals as they were when a set was issued, so one that is stale by the time it is used
 gets no weight. There is a stack for each age of the newest label.
 """
 
@@ -51,8 +51,8 @@ def add_loss(stack: Floats, signals: Floats, pull: float, curvature: float) -> N
 
 
 @kernel
-def settle(stack: Floats, ridge: float, share: float) -> None:
-    """Forget a `share` of one label's worth, and solve for each weight in turn with the others held."""
+def settle(stack: Floats, ridge: float, share: float, lowest: float, highest: float) -> None:
+    """Forget a `share` of one label's worth, and solve for each weight in turn within its bounds."""
     lost = _FORGETTING * share
     for j in range(SIGNALS + 1):
         for k in range(SIGNALS):
@@ -61,6 +61,7 @@ def settle(stack: Floats, ridge: float, share: float) -> None:
         stack[GRADIENT, j] += lost * ridge * (stack[PRIOR, j] - stack[WEIGHT, j])
     for j in range(SIGNALS):
         step = stack[GRADIENT, j] * (1 / (stack[j, j] + ridge))
+        step = min(max(step, lowest - stack[WEIGHT, j]), highest - stack[WEIGHT, j])
         stack[WEIGHT, j] += step
         for k in range(SIGNALS):
             stack[GRADIENT, k] -= step * stack[j, k]
