@@ -6,14 +6,17 @@ import os
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 import numpy as np
+import polars as pl
 
 from cpmon.errors import InputError
 
 FORMAT = 1
+_CODE = {"$code": True}
 Place: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
 
@@ -72,3 +75,30 @@ def read(place: Place) -> dict[str, Any]:
     if version > FORMAT:
         raise InputError(f"{place} has format {version}, and this cpmon reads up to {FORMAT}; upgrade cpmon")
     return tree
+
+
+def storable_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _storable(value) for key, value in options.items()}
+
+
+def with_code(stored: Mapping[str, Any], code: Mapping[str, Any]) -> dict[str, Any]:
+    """Return saved options, with the functions put back that could not be saved."""
+    if (missing := {key for key, value in stored.items() if value == _CODE}) != set(code):
+        wanted = ", ".join(f"{key!r}: ..." for key in sorted(missing))
+        raise InputError(f"load takes just the options that were functions, which is options={{{wanted}}}")
+    return {**stored, **code}
+
+
+def _storable(option: Any) -> Any:
+    """Return an option as JSON values and arrays, or a mark where it holds code."""
+    if isinstance(option, pl.DataFrame):
+        option = option.to_dict(as_series=False)
+    if isinstance(option, Mapping):
+        items = {key: _storable(item) for key, item in option.items()}
+        return _CODE if any(item is _CODE for item in items.values()) else items
+    if isinstance(option, list | tuple | range):
+        values = [_storable(item) for item in option]
+        return _CODE if any(item is _CODE for item in values) else values
+    if isinstance(option, np.ndarray):
+        return _storable(option.tolist())
+    return option if option is None or isinstance(option, str | int | float | np.generic) else _CODE

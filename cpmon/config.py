@@ -1,7 +1,9 @@
 """A monitor's settings. Python, the command line and the service all end here."""
 
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from datetime import timedelta
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
 from pydantic import Field
@@ -9,12 +11,33 @@ from pydantic import Field
 from cpmon.errors import InputError
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
+_UNITS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "week": 604_800}
 
 
 def _split(names: Any) -> Any:
     return [name.strip() for name in names.split(",") if name.strip()] if isinstance(names, str) else names
 
 
+def _several(alpha: Any) -> Any:
+    return alpha if isinstance(alpha, list | tuple) else (alpha,)
+
+
+def seconds(duration: Any) -> Any:
+    """Return a timedelta, or text such as `90m`, `1.5h` or `2 days`, in seconds. A number is returned as it is."""
+    if isinstance(duration, str) and (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]+)\s*", duration)):
+        units = [size for name, size in _UNITS.items() if name.startswith(match[2].removesuffix("s") or "s")]
+        if len(units) != 1 or match[2] == "ms":
+            raise ValueError(f"{duration!r} has no unit that is known; use s, m, h, d or w")
+        return float(match[1]) * units[0]
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+
+
+Seconds = Annotated[float, Field(ge=0), pydantic.BeforeValidator(seconds)]
+Alphas = Annotated[
+    tuple[Annotated[float, Field(gt=0, lt=1)], ...],
+    Field(min_length=1, max_length=10),
+    pydantic.BeforeValidator(_several),
+]
 Names = Annotated[tuple[str, ...], pydantic.BeforeValidator(_split)]
 
 
@@ -24,8 +47,8 @@ class Config(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     name: str = Field("model", min_length=1, max_length=200)
-    alpha: float = Field(0.1, gt=0, lt=1)
-    """The target miss rate."""
+    alpha: Alphas = (0.1,)
+    """The target miss rate, or several for nested sets. The first is the monitor's main one."""
     method: str = "auto"
     """A method or policy, or methods joined by `+`."""
     score: str | None = None
@@ -35,14 +58,27 @@ class Config(pydantic.BaseModel):
     """Whether a pinned method also reports the regime."""
     detector: str = "evidence"
     seed: int = Field(0, ge=0, lt=2**63)
-    warmup: int = Field(1000, ge=1)
-    """How many first labels calibrate a monitor that was given no calibration rows."""
+    warmup: int | None = Field(None, ge=1, le=1_000_000)
+    """How many first labels calibrate a monitor that was given no calibration rows. By default about 1,000."""
+
+    by: str | None = None
+    """A column whose values are monitored independently."""
+    segment: str | None = None
+    """A column for whose values coverage is reported."""
+    calibrate_per: Literal["segment", "class", "pool"] | None = None
+    """What gets thresholds of its own. By default all rows are pooled, unless the policy decides otherwise."""
+    max_groups: int = Field(10_000, ge=1, le=1_000_000)
+    max_segments: int = Field(100, ge=1, le=10_000)
+    max_versions: int = Field(8, ge=2, le=1000)
+
     max_pending: int = Field(10_000_000, ge=1, le=1_000_000_000)
     max_age_days: float | None = Field(120, gt=0)
     """How long, in event time, a prediction waits for its label."""
+    label_horizon: Seconds | None = None
+    """The time within which nearly all labels come, in seconds or as in `36h`. By default it is estimated."""
 
     # The user's names for the columns.
-    id: str = "id"
+    id: Names = Field(("id",), min_length=1)
     prediction: str = "prediction"
     probabilities: str = Field("p_", min_length=1)
     """What comes before the class in the name of a probability column."""
@@ -53,6 +89,27 @@ class Config(pydantic.BaseModel):
     label: str = "label"
     timestamp: str = "timestamp"
     label_timestamp: str = "label_timestamp"
+    label_probability: str = "label_probability"
+    model_version: str = "model_version"
+
+    @pydantic.model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.calibrate_per == "segment" and self.segment is None:
+            raise ValueError("calibrating per segment needs the segment's column; name it with segment")
+        if len(self.alpha) != len({*self.alpha}):
+            raise ValueError("an alpha is given twice")
+        return self
+
+
+ADJUSTABLE = ("name", "max_pending", "max_age_days", "label_horizon", "max_groups", "max_versions")
+"""The settings that can change while a monitor runs."""
+
+
+def configure(settings: Mapping[str, Any]) -> Config:
+    """Check a monitor's settings. None stands for the default, except that it lifts the age limit."""
+    return validated(
+        Config, {key: v for key, v in settings.items() if v is not None or key == "max_age_days"}
+    )
 
 
 def validated(model: type[Model], values: Mapping[str, Any], context: str = "") -> Model:
@@ -62,7 +119,10 @@ def validated(model: type[Model], values: Mapping[str, Any], context: str = "") 
     except pydantic.ValidationError as error:
         problems = []
         for problem in error.errors():
-            key, message = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+            key, message = (
+                ".".join(map(str, problem["loc"])).removesuffix(".0"),
+                problem["msg"].removeprefix("Value error, "),
+            )
             if problem["type"] == "extra_forbidden":
                 known = (
                     f"; the known ones are {', '.join(model.model_fields)}"

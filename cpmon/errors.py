@@ -1,5 +1,10 @@
 """What cpmon raises and warns of."""
 
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+Result = TypeVar("Result")
+
 
 class CpmonError(Exception):
     """The base of every error that cpmon raises on purpose."""
@@ -15,3 +20,18 @@ class PluginError(CpmonError):
 
 class CalibrationWarning(UserWarning):
     """The calibration set is too small for finite sets."""
+
+
+def blame(name: str, action: str, error: Exception) -> NoReturn:
+    """Raise what went wrong in a plugin as an error that names it."""
+    if isinstance(error, CpmonError):
+        raise error
+    raise PluginError(f"plugin {name!r} failed in {action}: {error!r}") from error
+
+
+def guarded(name: str, action: Callable[..., Result], *arguments: Any) -> Result:
+    """Call into the plugin of this name."""
+    try:
+        return action(*arguments)
+    except Exception as error:
+        blame(name, action.__name__, error)

@@ -1,158 +1,166 @@
-"""Runs a calibrated monitor's plugins over a block: scores, regime, candidates, selection and guard."""
+"""Runs a calibrated monitor's plugins over a block: scores, regime, candidates and guard."""
 
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
 from cpmon.engine.block import Block
-from cpmon.engine.jit import Floats, Ints
-from cpmon.engine.quantiles import REACH
+from cpmon.engine.jit import Array, Bools, Floats, Ints
+from cpmon.engine.sets import as_issued
+from cpmon.engine.sieve import ARRIVES, MATURES, SAMPLED, STRAGGLES
 from cpmon.engine.state import Stateful
-from cpmon.kinds import Guarantee, Plugin, Regime, Score, Setup
+from cpmon.errors import guarded
+from cpmon.kinds import Guarantee, Plugin, Score, Setup
 from cpmon.recipe import Blend, Part, Recipe
-from cpmon.regime.audit import Forecast
+from cpmon.regime import batches
+from cpmon.regime.audit import NO_FORECAST, Forecast
 from cpmon.regime.guard import Guard
-from cpmon.stages import Candidate, Scorer, blame, build, guarded
+from cpmon.selection import Selector
+from cpmon.slices import PerClass, PerSegment
+from cpmon.stages import Candidate, Scorer
 
 _FIRST, _NONE = np.zeros(1, np.int64), np.full(1, -1)
+_CANDIDATES = {"pool": Candidate, "segment": PerSegment, "class": PerClass}
+
+
+def lessons(block: Block, roles: Array, since: int, patient: bool) -> Block:
+    """Return the predictions, and the labels to learn from: as they arrive or, if `patient`, as they mature."""
+    if not len(roles) and not since:
+        return block
+    kept = block.row >= since
+    if len(roles):
+        kept &= (roles & SAMPLED > 0) & (roles & (MATURES | STRAGGLES if patient else ARRIVES) > 0)
+    return block if kept.all() else block.take(kept)
 
 
 class Forecaster(Stateful):
     """All that is learned from one calibration on. Its pending columns are saved apart, in `pending`."""
 
-    state = ("scorers", "candidates", "detector", "policy", "guard", "baseline", "events", "current")
+    state = ("scorers", "candidates", "selector", "guard", "baseline", "since", "worth", "witnesses", "runs")
 
-    def __init__(self, recipe: Recipe, setup: Setup) -> None:
-        self.pending, self._alpha = setup.pending, setup.alpha
+    def __init__(self, recipe: Recipe, setup: Setup, per: str) -> None:
+        self.pending, self._setup = setup.pending, setup
         self.scorers: list[Scorer] = []
-        self._fixed = self._scorer(recipe.fixed, setup)
-        self._lanes = [self._scorer(blend.score, setup) for blend in recipe.blends]
+        self._fixed = self._scorer(recipe.fixed)
+        self._lanes = [self._scorer(blend.score) for blend in recipe.blends]
         self.candidates = [
-            Candidate(blend, replace(setup, owner=f"candidate {place}"))
+            _CANDIDATES[per](blend, replace(setup, owner=f"candidate {place}"))
             for place, blend in enumerate(recipe.blends)
         ]
-        self.detector = recipe.detector and build(recipe.detector, setup)
-        self.policy = recipe.policy and build(recipe.policy, setup)
-        self.guard = Guard(setup) if self.policy else None
-        self._picks = setup.column("pick", dtype=np.int16) if len(set(self._lanes)) > 1 else None
-        self._cutters = [each for each in self.plugins() if each.period or type(each).span is not Plugin.span]
+        self.selector = recipe.detector and Selector(recipe.detector, recipe, setup)
+        self.guard = Guard(setup) if recipe.policy else None
+        self._fits = None
+        if self.guard and (per == "class" or len(set(self._lanes)) > 1):
+            self._fits = setup.column("picked fit", len(setup.classes) or 3)
 
         self.baseline = np.full(1, np.inf)
-        self.events = 0
-        self.changes: list[dict[str, Any]] = []
-        """The changes of regime that the owner has not yet collected."""
-        self.current = {"regime": 0 if self.detector else -1, "candidate": 0, "rows": 0}
+        self.since = 0
+        """The first prediction of this calibration. Labels of earlier ones teach nothing."""
+        self.worth = 0
+        """How many independent rows the calibration set is worth."""
+        self.witnesses, self.runs = 1.0, np.zeros(2, batches.RUN)
 
-    def _scorer(self, part: Part[Score], setup: Setup) -> int:
+    def _scorer(self, part: Part[Score]) -> int:
         """Return the place of this score, which all who use it share."""
         if all(scorer.part != part for scorer in self.scorers):
-            self.scorers.append(Scorer(part, replace(setup, owner=f"score {len(self.scorers)}")))
+            self.scorers.append(Scorer(part, replace(self._setup, owner=f"score {len(self.scorers)}")))
         return [scorer.part for scorer in self.scorers].index(part)
 
-    def plugins(self) -> list[Plugin]:
-        methods = [plugin for candidate in self.candidates for plugin in candidate.plugins]
-        others = [plugin for plugin in (self.detector, self.policy) if plugin]
-        return [*(scorer.plugin for scorer in self.scorers), *methods, *others]
+    def calibrate(self, block: Block, since: int) -> None:
+        """Calibrate every plugin on labelled rows, for the predictions from row `since` on."""
+        fixed = self.scorers[self._fixed].calibrate(block)
+        if missed := int((len(block) + 1) * Fraction(repr(self._setup.alpha))):
+            self.baseline[0] = np.partition(fixed, -missed)[-missed]
+        alike = batches.correlation(block, fixed)
+        self.since, self.worth, self.witnesses = (
+            since,
+            batches.effective_size(block, alike),
+            batches.witnesses(alike),
+        )
 
-    def calibrate(self, block: Block, first_row: int) -> None:
-        """Calibrate every plugin on labelled rows, for predictions from `first_row` on."""
-        scores = [scorer.calibrate(block) for scorer in self.scorers]
+        rows = batches.sample(block, self._setup.seed) if self.guard else block
+        scores = [
+            fixed if rows is block and lane == self._fixed else scorer.calibrate(rows)
+            for lane, scorer in enumerate(self.scorers)
+        ]
         for candidate, lane in zip(self.candidates, self._lanes, strict=True):
-            candidate.calibrate(block, scores[lane])
-        if self.detector:
-            guarded(self.detector.name, self.detector.calibrate, block, scores[self._fixed])
-        if self.guard:
-            self.guard.calibrate(scores[self._lanes[0]])
-        missed = int((len(block) + 1) * Fraction(repr(self._alpha)))
-        if missed:
-            self.baseline[0] = np.partition(scores[self._fixed], -missed)[-missed]
-        self.current["rows"] = first_row
+            candidate.calibrate(rows, scores[lane])
+        if self.selector:
+            self.selector.rows, detector = since, self.selector.detector
+            guarded(detector.name, detector.calibrate, rows, scores[self._fixed])
 
-    def run(self, block: Block) -> list[tuple[Block, Forecast]]:
-        """Cut the block where plugins refit, and return each piece with its forecast."""
-        total, done, pieces = len(block.slot), 0, []
-        while done < total:
-            piece = block if total <= REACH and not done else block.take(slice(done, done + REACH))
-            piece.start = self.events
-            for plugin in self._cutters:
-                span = max(guarded(plugin.name, plugin.span, piece), 1)
-                if span < len(piece.slot):
-                    piece = piece.take(slice(span))
-                    piece.start = self.events
-            pieces.append((piece, self._forecast(piece)))
-            self.events += len(piece.slot)
-            done += len(piece.slot)
-        return pieces
+    def run(self, block: Block, roles: Array) -> Forecast:
+        """A pinned method learns from each label as it arrives, as in its paper. A policy waits and samples."""
+        block = lessons(block, roles, self.since, patient=self.guard is not None)
+        witnesses = None
+        if self.selector:
+            block, witnesses = self._sampled(block)
+        if not len(block.slot):
+            return NO_FORECAST
 
-    def _forecast(self, block: Block) -> Forecast:
         scored = [scorer.run(block) for scorer in self.scorers]
         fixed_fit, fixed_score = scored[self._fixed]
-        fit, score = scored[self._lanes[0]]
-        if self.detector is None:
-            threshold = self.candidates[0].run(block, fit, score)
-            return Forecast(fit, threshold, _FIRST, _NONE, fixed_fit, self.baseline)
+        regime, picks, mixed = (
+            self.selector.run(block, fixed_score, witnesses) if self.selector else (_NONE, _FIRST, False)
+        )
+        if self.guard is None:
+            fit, threshold, pooled = self.candidates[0].run(block, *scored[self._lanes[0]], None)
+        else:
+            fit, threshold, pooled = self._picked(block, scored, picks, mixed)
+            threshold = self.guard.widen(block, fit, scored[self._lanes[0]][1], threshold)
+        method = picks if pooled is None else picks + len(self.candidates) * pooled
+        return Forecast(block.is_label, fit, threshold, method, regime, fixed_fit, self.baseline)
 
-        regime, picks = self._select(block, fixed_score)
-        first = picks[0]
-        mixed = len(picks) > 1 and bool((picks != first).any())
-        threshold = np.empty(len(picks))
-        for place, (candidate, lane) in enumerate(zip(self.candidates, self._lanes, strict=True)):
-            wanted = picks == place
-            own = candidate.run(block, *scored[lane], wanted)
-            if mixed:
-                threshold[wanted] = own[wanted]
-            elif place == first:
-                threshold = own
-        if self._picks is not None:
-            fit, score = self._picked(block, picks, scored)
-        if self.guard:
-            threshold = self.guard.widen(block, fit, score, threshold)
-        return Forecast(fit, threshold, picks, regime, fixed_fit, self.baseline)
-
-    def _select(self, block: Block, score: Floats) -> tuple[Ints, Ints]:
-        """Return each event's regime and candidate, and note the changes."""
-        assert self.detector is not None
-        plugin: Plugin = self.detector
-        try:
-            found, changes = self.detector.detect(block, score)
-            regime = _indices(found, len(block), len(Regime))
-            picks = np.zeros(len(block), np.int64)
-            if self.policy:
-                plugin = self.policy
-                picks = _indices(self.policy.select(block, regime), len(block), len(self.candidates))
-        except Exception as error:
-            blame(plugin.name, "select" if plugin is self.policy else "detect", error)
-
-        rows = self.current["rows"]
-        for event, explanation in changes:
-            candidate = self.candidates[picks[event]]
-            where = {"row": rows + int(event - np.count_nonzero(block.is_label[:event]))}
-            what = {"regime": Regime(regime[event]).name, "method": candidate.name, "why": candidate.why}
-            self.changes.append(where | what | explanation)
-        rows += len(picks) - int(np.count_nonzero(block.is_label))
-        self.current = {"regime": int(regime[-1]), "candidate": int(picks[-1]), "rows": rows}
-        return regime, picks
+    def _sampled(self, block: Block) -> tuple[Block, Bools | None]:
+        """Thin the labels of large batches, and return which of the events left are the detector's."""
+        places = np.empty(len(block.slot))
+        highest = batches.draw(self.runs, self._setup.seed, block.is_label, block.row, block.columns, places)
+        if self.guard and highest >= batches.LESSONS:
+            kept = ~block.is_label | (places < batches.LESSONS)
+            block, places = block.take(kept), places[kept]
+        return block, places < self.witnesses if highest >= self.witnesses else None
 
     def _picked(
-        self, block: Block, picks: Ints, scored: list[tuple[Floats, Floats]]
-    ) -> tuple[Floats, Floats]:
-        """Return the fits and scores of the candidates that issued, where these use different scores."""
-        assert self._picks is not None
-        issued = ~block.is_label
-        self._picks.values[block.slot[issued]] = picks[issued]
-        lanes = np.array(self._lanes)[np.where(issued, picks, self._picks.values[block.slot])]
-        fits, scores = zip(*scored, strict=True)
-        events = np.arange(len(block))
-        return np.stack(fits)[lanes, events], np.stack(scores)[lanes, events]
+        self, block: Block, scored: list[tuple[Floats, Floats]], picks: Ints, mixed: bool
+    ) -> tuple[Floats, Floats, Bools | None]:
+        """Run every candidate, and return each event's fit and threshold from the one that was picked."""
+        first, nowhere = picks.item(0), np.zeros(len(picks), np.bool_)
+        wanted = [
+            picks == place if mixed else None if place == first else nowhere
+            for place in range(len(self._lanes))
+        ]
+        issues = [
+            candidate.run(block, *scored[lane], rows)
+            for candidate, lane, rows in zip(self.candidates, self._lanes, wanted, strict=True)
+        ]
+        fit, threshold, pooled = issues[first]
+        if mixed:
+            for rows, (own_fit, own_threshold, own_pooled) in zip(wanted, issues, strict=True):
+                assert rows is not None
+                threshold = np.where(rows, own_threshold, threshold)
+                fit = fit if own_fit is fit else np.where(rows[:, None], own_fit, fit)
+                pooled = None if pooled is None or own_pooled is None else np.where(rows, own_pooled, pooled)
+        if self._fits is not None:
+            fit = as_issued(fit, block.is_label, block.slot, self._fits.values)
+        return fit, threshold, pooled
 
     def active(self) -> Candidate:
         """Return the candidate that was picked last."""
-        return self.candidates[self.current["candidate"]]
+        return self.candidates[self.selector.pick if self.selector else 0]
+
+    def plugins(self) -> list[Plugin]:
+        methods = [plugin for candidate in self.candidates for plugin in candidate.plugins]
+        others = (
+            [plugin for plugin in (self.selector.detector, self.selector.policy) if plugin]
+            if self.selector
+            else []
+        )
+        return [*(scorer.plugin for scorer in self.scorers), *methods, *others]
 
     def promise(self) -> Guarantee:
-        return self.policy.guarantee if self.policy else self.candidates[0].promise()
+        policy = self.selector and self.selector.policy
+        return policy.guarantee if policy else self.candidates[0].promise()
 
 
 class WarmUp(Stateful):
@@ -161,20 +169,14 @@ class WarmUp(Stateful):
     state = ("candidate",)
     method = "split"
 
-    def __init__(self, recipe: Recipe, setup: Setup, labels: int) -> None:
+    def __init__(self, recipe: Recipe, setup: Setup, most: int) -> None:
         self.pending = setup.pending
         self._scorer = Scorer(recipe.fixed, setup)
-        self.candidate = Candidate(Blend(self.method, recipe.fixed, (), labels), setup)
+        self.candidate = Candidate(Blend(self.method, recipe.fixed, (), most), setup)
 
-    def run(self, block: Block) -> list[tuple[Block, Forecast]]:
-        fit, score = self._scorer.run(block)
-        threshold = self.candidate.run(block, fit, score)
-        return [(block, Forecast(fit, threshold, _NONE, _NONE, fit, threshold))]
-
-
-def _indices(answer: Any, events: int, count: int) -> Ints:
-    indices = np.ascontiguousarray(answer, np.int64)
-    # As unsigned numbers, negative ones are too large.
-    if indices.shape != (events,) or indices.view(np.uint64).max() >= count:
-        raise ValueError(f"it must return one whole number from 0 to {count - 1} for each event")
-    return indices
+    def run(self, block: Block, roles: Array) -> Forecast:
+        block = lessons(block, roles, 0, patient=True)
+        if not len(block):
+            return NO_FORECAST
+        fit, threshold, _ = self.candidate.run(block, *self._scorer.run(block), None)
+        return Forecast(block.is_label, fit, threshold, _NONE, _NONE, fit, threshold)

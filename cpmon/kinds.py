@@ -174,7 +174,7 @@ class Method(Plugin):
         return None
 
     def calibrate(self, block: Block, score: Floats) -> None:
-        """Look at the labelled calibration rows and their scores, oldest first."""
+        """Look at the labelled calibration rows and their scores, oldest first. A segment or class may have none."""
 
     def promise(self) -> Guarantee:
         """Return the guarantee that is in force with these options, now."""
@@ -214,6 +214,14 @@ class Policy(Plugin):
     def choices(cls, options: Any, alpha: float, schema: Schema) -> Sequence[Choice]:
         """Return the candidates. All of them follow every event, so each is warm when it takes over."""
         raise NotImplementedError
+
+    @classmethod
+    def per_class(cls, setup: Setup, block: Block) -> bool:
+        """Whether to calibrate each class apart, given the calibration rows and unless the user has said.
+
+        By default that is done for a binary model with a class rarer than alpha, which could else be missed whole.
+        """
+        return len(setup.classes) == 2 and min(np.mean(block.label == k) for k in (0, 1)) < setup.alpha
 
     def select(self, block: Block, regime: Ints) -> Ints:
         """Return the index of the candidate for each event. By default the regime's number is the index."""

@@ -1,50 +1,37 @@
 """The monitor: rows in, sets out, and a verdict on coverage."""
 
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from cpmon import archive, summary
+from cpmon.binding import Binding
 from cpmon.catalogue import Catalogue
-from cpmon.config import Config, validated
-from cpmon.engine.admission import MAX_WAITING
-from cpmon.engine.events import FAULT, KIND, LABEL, OWN_LABEL, with_own_labels
-from cpmon.engine.jit import Floats, Ints
-from cpmon.errors import InputError, PluginError
-from cpmon.forecaster import WarmUp
-from cpmon.kinds import Plugin, Schema
+from cpmon.config import ADJUSTABLE, configure
+from cpmon.engine.events import KIND, LABEL, OWN_LABEL, gather, given_labels, with_own_labels
+from cpmon.engine.jit import Floats
+from cpmon.engine.records import MAX_WAITING
+from cpmon.errors import CalibrationWarning, InputError, PluginError
+from cpmon.fleet import Fed
+from cpmon.kinds import Plugin
 from cpmon.logs import cells
-from cpmon.logs.classes import Classes
-from cpmon.logs.columns import Header, discover
-from cpmon.logs.layout import Layout
-from cpmon.logs.single import UNUSUAL, SingleRows
+from cpmon.logs.columns import ID_SEPARATOR, Header, joined_id
+from cpmon.logs.single import UNUSUAL
 from cpmon.logs.tables import Rows, to_frame
-from cpmon.recipe import Recipe, check
-from cpmon.results import Prediction, Receipt, Results
-from cpmon.track import Fed, Track
+from cpmon.recipe import check
+from cpmon.results import Prediction, Receipt, identity
+from cpmon.tape import Tape
 
 QUEUE = 128
 """`observe_one` queues up to this many labels, which enter with the next call of any other kind."""
-
-
-class Binding:
-    """The parts of a monitor that follow from the shape of its first rows."""
-
-    def __init__(
-        self, config: Config, catalogue: Catalogue, schema: Schema, classes: Classes | None, forecasts: bool
-    ) -> None:
-        self.recipe = recipe = Recipe(config, catalogue, schema) if forecasts else None
-        features = schema.features if recipe and recipe.uses_features() else ()
-        self.layout = Layout(config, schema, classes, forecasts, recipe.needs() if recipe else (), features)
-        self.single = SingleRows(self.layout)
-        self.track = Track(self.layout, recipe)
-        methods = [*(blend.name for blend in recipe.blends), WarmUp.method] if recipe else ["logged"]
-        self.results = Results(self.layout, methods)
+CELLS_AT_ONCE = 2**22
+"""Labels enter in steps of about this many cells, since each stands for a whole row inside."""
+_NOTHING = Receipt(0, 0, {})
 
 
 class Monitor:
@@ -65,8 +52,7 @@ class Monitor:
 
     def __init__(self, name: str = "model", *, plugins: Iterable[type[Plugin]] = (), **settings: Any) -> None:
         """`settings` are the fields of `Config`. `plugins` are classes to know beside the installed ones."""
-        given = {key: value for key, value in settings.items() if value is not None or key == "max_age_days"}
-        self.config = validated(Config, {"name": name, **given})
+        self.config = configure({"name": name, **settings})
         self._catalogue = Catalogue(plugins)
         check(self.config, self._catalogue)
         self.binding: Binding | None = None
@@ -74,9 +60,12 @@ class Monitor:
         """How many events were reported, by reason."""
         self.serves = False
         """Whether callers have taken this monitor's sets."""
-        self._early: dict[str, list[Any]] = {"id": [], "label": []}
+        self.clock: float | None = None
+        """The present, in seconds since 1970, if the caller keeps it. Rows without a timestamp then expire by it."""
+        self.tape: Tape | None = None
+        self._early: list[dict[str, list[str | None]]] = []
         self._queue: list[list[float]] = []
-        self._suspect = False
+        self._suspect = self._unchecked = False
         self._lock = threading.RLock()
 
     @property
@@ -89,73 +78,73 @@ class Monitor:
         Calls add up until the next prediction. After that, a call starts a new calibration, as after a retrain:
         labels of earlier predictions still count, but teach it nothing.
         """
-        frame = to_frame(rows)
+        frame = _frame(rows)
+        if not len(frame):
+            return _NOTHING
+        Header(frame.columns, self.config).require("label", "calibration rows need their outcome")
         with self._lock:
-            if not len(frame):
-                return Receipt(0, 0, {})
-            Header(frame.columns, self.config).require("label", "calibration rows need their outcome")
             return self.calibrate_fields(self.read(frame))
 
     def predict(self, rows: Rows) -> pl.DataFrame:
         """Return each row's set, with null results for a bad row. A row that has a label is labelled next."""
-        frame = to_frame(rows)
+        frame = _frame(rows)
+        ids = identity(frame, Header(frame.columns, self.config))
         with self._lock:
-            ids = Header(frame.columns, self.config).role("id")
-            names = frame[ids] if ids else pl.repeat(None, len(frame), dtype=pl.String, eager=True)
-            if not frame.width:
-                return pl.DataFrame(schema=dict.fromkeys(Prediction._fields, pl.Null))
-            answers = self.feed(with_own_labels(self.read(frame))).answers
+            if not len(frame) and (self.binding is None or not frame.width):
+                return ids.with_columns(**dict.fromkeys(("threshold", "method", "regime")))
+            answers = self.feed(with_own_labels(self.read(frame)))[0]
             self.serves |= len(frame) > 0
-            return self._bound().results.frame(names, answers)
+            return self.bound.results.frame(ids, answers)
 
     def record(self, rows: Rows) -> Receipt:
         """Take in predictions that were served without this monitor's sets, such as those of a log."""
-        frame = to_frame(rows)
+        frame = _frame(rows)
+        if not len(frame):
+            return _NOTHING
         with self._lock:
-            if not len(frame):
-                return Receipt(0, 0, {})
             events = with_own_labels(self.read(frame))
-            return self._receipt(events, self.feed(events).fates)
+            return self.bound.results.receipt(self.feed(events)[1][events[:, KIND] != OWN_LABEL], len(frame))
 
     def observe(self, labels: Rows) -> Receipt:
         """Take in labels, as rows of id and label, in any order and at any delay. A null label is passed over."""
-        frame = to_frame(labels)
+        frame = _frame(labels)
+        if not len(frame):
+            return _NOTHING
         with self._lock:
-            if not len(frame):
-                return Receipt(0, 0, {})
             if self.binding is None:
                 return self._hold(frame)
-            fields = self.binding.layout.read_labels(frame)
-            events = with_own_labels(fields)[~np.isnan(fields[LABEL]) | (fields[FAULT] > 0)]
-            receipt = self._receipt(events, self.feed(events).fates)
-            return receipt._replace(accepted=len(frame) - receipt.rejected)
+            fields, width = self.binding.layout.read_labels(frame), self.binding.layout.width
+            given = given_labels(fields)
+            steps = np.array_split(given, len(given) * width // CELLS_AT_ONCE + 1)
+            outcomes = [self.feed(gather(fields, step, width))[1] for step in steps]
+            return self.binding.results.receipt(np.concatenate(outcomes), len(frame))
 
     def predict_one(self, row: Mapping[str, Any]) -> Prediction:
         """As `predict`, for one row, with the result columns as attributes."""
         with self._lock:
-            binding = self.binding
             try:
-                name, event = binding.single.prediction(row)  # type: ignore[union-attr]
+                name, event = self.binding.single.prediction(row)  # type: ignore[union-attr]
             except UNUSUAL:
-                return Prediction(**self.predict([row]).row(0, named=True) if row else self._refuse_empty())
-            assert binding is not None
+                frame = _frame([row.to_dict() if hasattr(row, "to_dict") else row])
+                event = self.read(frame)[:, 0].tolist()
+                name = identity(frame, Header(frame.columns, self.config))["id"][0]
             label = event[LABEL]
-            events = [event] if label != label else [event, [OWN_LABEL, *event[KIND + 1 :]]]
-            answer = self._feed_queued(events).answers.tolist()[0]
+            answers = self._feed_queued([event] if label != label else [event, [OWN_LABEL, *event[1:]]])[0]
             self.serves = True
-            return binding.results.one(name, answer)
+            return self.bound.results.one(name, answers)
 
     def observe_one(self, id: Any, label: Any) -> None:
-        """As `observe`, for one label."""
+        """As `observe`, for one label. An id of several columns is a tuple."""
         with self._lock:
             try:
                 event = self.binding.single.label(id, label)  # type: ignore[union-attr]
             except UNUSUAL:
-                self.observe([{self.config.id: id, self.config.label: label}])
+                parts = zip(self.config.id, id if isinstance(id, tuple) else [id], strict=False)
+                self.observe([{**dict(parts), self.config.label: label}])
                 return
             if event[LABEL] == event[LABEL]:
                 self._queue.append(event)
-                if len(self._queue) >= QUEUE:
+                if len(self._queue) >= QUEUE or self.clock is not None:
                     self._flush()
 
     def status(self) -> dict[str, Any]:
@@ -163,26 +152,33 @@ class Monitor:
         with self._lock:
             if not self._suspect:
                 self._flush()
-            return summary.summarise(
-                self.config, self.binding, self.reasons, self.serves, len(self._early["id"])
-            )
+            ids = [[labels[name] for name in Header(labels, self.config).ids()] for labels in self._early]
+            early = len({parts for columns in ids for parts in zip(*columns, strict=True)})
+            return summary.summarise(self.config, self.binding, self.reasons, self.serves, early)
+
+    def adjust(self, **settings: Any) -> None:
+        """Change settings that nothing learned depends on, such as `max_pending`. Others may only be repeated."""
+        with self._lock:
+            config = configure(dict(self.config) | settings)
+            fixed = [
+                key for key, value in config if key not in ADJUSTABLE and value != getattr(self.config, key)
+            ]
+            if fixed:
+                raise InputError(
+                    f"{', '.join(fixed)} cannot change on a running monitor, only {', '.join(ADJUSTABLE)}; start a new one"
+                )
+            self._flush()
+            self.config = config
+            if self.binding:
+                self.binding.layout.config = config
+                for _, _, model in self.binding.fleet.models():
+                    for track in model.tracks:
+                        track.apply_limits()
 
     def save(self, path: archive.Place) -> None:
         """Write all state to a file, as arrays and JSON."""
         with self._lock:
-            self._flush()
-            options = {key: _storable(value) for key, value in self.config.options.items()}
-            tree = {
-                "config": self.config.model_dump(exclude={"options"}) | {"options": options},
-                "reasons": dict(self.reasons),
-                "serves": self.serves,
-                "early": self._early,
-                "binding": None,
-            }
-            if binding := self.binding:
-                shape = {"schema": asdict(binding.layout.schema), "forecasts": binding.layout.forecasts}
-                tree["binding"] = shape | {"layout": binding.layout.export(), "track": binding.track.export()}
-            archive.write(path, tree)
+            archive.write(path, self.export())
 
     @classmethod
     def load(
@@ -193,89 +189,91 @@ class Monitor:
         plugins: Iterable[type[Plugin]] = (),
     ) -> "Monitor":
         """Resume a saved monitor. Code is never saved: pass again the `options` that are functions, and `plugins`."""
-        tree = archive.read(path)
-        settings = tree["config"]
-        code = {key for key, value in settings["options"].items() if value == _CODE}
-        if code != set(options or ()):
-            wanted = ", ".join(f"{key!r}: ..." for key in sorted(code))
-            raise InputError(
-                f"load takes just the options that were functions, which is options={{{wanted}}}"
-            )
-        monitor = cls(plugins=plugins, **settings | {"options": settings["options"] | dict(options or {})})
-        monitor.reasons, monitor.serves, monitor._early = (
-            Counter(tree["reasons"]),
-            tree["serves"],
-            tree["early"],
-        )
-        if saved := tree["binding"]:
-            schema = Schema(
-                **{key: tuple(v) if isinstance(v, list) else v for key, v in saved["schema"].items()}
-            )
-            classes = saved["layout"]["classes"] and Classes(**saved["layout"]["classes"])
-            monitor.binding = Binding(monitor.config, monitor._catalogue, schema, classes, saved["forecasts"])
-            monitor.binding.layout.restore(saved["layout"])
-            monitor.binding.track.restore(saved["track"])
-        return monitor
+        return cls.resume(archive.read(path), options or {}, plugins)
 
     # The steps below are also how a replay drives a monitor.
+
+    def export(self) -> dict[str, Any]:
+        self._flush()
+        config = dict(self.config) | {"options": archive.storable_options(self.config.options)}
+        own = {"config": config, "reasons": dict(self.reasons), "serves": self.serves, "early": self._early}
+        return own | {"binding": self.binding and self.binding.export()}
+
+    @classmethod
+    def resume(
+        cls, saved: dict[str, Any], options: Mapping[str, Any], plugins: Iterable[type[Plugin]]
+    ) -> "Monitor":
+        settings = saved["config"] | {"options": archive.with_code(saved["config"]["options"], options)}
+        monitor = cls(plugins=plugins, **settings)
+        monitor.reasons, monitor.serves, monitor._early = (
+            Counter(saved["reasons"]),
+            saved["serves"],
+            saved["early"],
+        )
+        if saved["binding"]:
+            monitor.binding = Binding.resume(saved["binding"], monitor.config, monitor._catalogue)
+        return monitor
+
+    @property
+    def bound(self) -> Binding:
+        assert self.binding is not None
+        return self.binding
 
     def read(self, frame: pl.DataFrame) -> Floats:
         """Return the fields of predictions. The first rows that can be read settle the monitor's columns."""
         if self.binding is not None:
             return self.binding.layout.read(frame)
-        classes, forecasts = discover(frame, self.config)
-        features = tuple(Header(frame.columns, self.config).features())
-        schema = Schema(
-            classes is not None, tuple(classes.names if classes else ()), features, tuple(frame.columns)
-        )
-        binding = Binding(self.config, self._catalogue, schema, classes, forecasts)
+        binding = Binding.discover(frame, self.config, self._catalogue)
         fields = binding.layout.read(frame)
-        self.binding, early, self._early = binding, self._early, {"id": [], "label": []}
-        self.observe({self.config.id: early["id"], self.config.label: early["label"]})
+        self.binding, early, self._early = binding, self._early, []
+        for labels in early:
+            self.observe(labels)
         return fields
 
     def calibrate_fields(self, fields: Floats) -> Receipt:
-        binding = self._bound()
-        if not binding.layout.forecasts:
+        if not self.bound.layout.forecasts:
             return Receipt(fields.shape[1], 0, {})
         self._flush()
-        events = with_own_labels(fields)
-        fates = binding.track.calibrate(events)
-        self.reasons += binding.results.reasons(fates)
-        return self._receipt(events, fates)
+        events, self._unchecked = with_own_labels(fields), True
+        outcomes = self.bound.fleet.calibrate(events)[events[:, KIND] != OWN_LABEL]
+        self.reasons += self.bound.results.reasons(outcomes)
+        return self.bound.results.receipt(outcomes, fields.shape[1])
 
     def feed(self, events: Floats) -> Fed:
         self._flush()
         return self._enter(events)
 
     def _enter(self, events: Floats) -> Fed:
-        binding = self._bound()
-        fed = binding.track.feed(events)
-        if fed.notable:
-            self.reasons += binding.results.reasons(fed.fates)
+        binding = self.bound
+        fed = binding.fleet.feed(events, self.clock, self.tape)
+        if fed[2]:
+            self.reasons += binding.results.reasons(fed[1])
+        if self._unchecked and len(fed[0][0]):
+            self._unchecked = False
+            for _, _, model in binding.fleet.models():
+                if shortfall := summary.shortfall(model.tracks[0]):
+                    warnings.warn(shortfall, CalibrationWarning, stacklevel=4)
         return fed
 
     def _feed_queued(self, events: list[list[float]]) -> Fed:
         """Enter the queued labels and these events as one block."""
         if self._suspect:
             self._flush()
+        queued, self._queue = self._queue, []
         try:
-            fed = self._enter(np.array(self._queue + events, np.float64))
-        except PluginError:
-            self._suspect = bool(self._queue)
+            return self._enter(np.array(queued + events, np.float64))
+        except (PluginError, InputError, KeyboardInterrupt):
+            self._queue, self._suspect = queued, bool(queued)
             raise
-        self._queue = []
-        return fed
 
     def _flush(self) -> None:
         """Enter the queued labels. One on which a plugin has failed twice is set aside, so that the rest go on."""
         while self._suspect and self._queue:
+            self.bound.fleet.mend()
             try:
-                self._enter(np.array(self._queue[:1], np.float64))
+                self._enter(np.array([self._queue.pop(0)], np.float64))
             except PluginError:
-                self._bound().track.mend()
                 self.reasons["plugin_failed"] += 1
-            del self._queue[0]
         self._suspect = False
         if self._queue:
             self._feed_queued([])
@@ -283,42 +281,31 @@ class Monitor:
     def _hold(self, frame: pl.DataFrame) -> Receipt:
         """Keep labels that come before any row has shown the task."""
         header = Header(frame.columns, self.config)
-        columns = {role: cells.texts(frame[header.require(role)]).to_list() for role in self._early}
-        if len(self._early["id"]) + len(frame) > MAX_WAITING:
+        ids = cells.texts(joined_id(frame, header.ids("it joins a label to its prediction"), ID_SEPARATOR))
+        given, named = (
+            ~cells.is_null(cells.texts(frame[header.require("label")])),
+            ids.str.strip_chars().ne_missing("") & ids.is_not_null(),
+        )
+        rows, unnamed, frame = len(frame), int((given & ~named).sum()), frame.filter(given & named)
+        labels = {
+            name: cells.texts(frame[name]).to_list() for name in frame.columns if name in header.known()
+        }
+        labels[self.config.label] = labels.pop(header.require("label"))
+        if sum(len(each[self.config.label]) for each in self._early) + len(frame) > MAX_WAITING:
             raise InputError(
                 f"more than {MAX_WAITING:,} labels came before any prediction; send predictions first"
             )
-        for role, values in columns.items():
-            self._early[role] += values
-        return Receipt(len(frame), 0, {})
-
-    def _receipt(self, events: Floats, fates: Ints) -> Receipt:
-        rows = events[:, KIND] != OWN_LABEL
-        reasons = summary.rejections(self._bound().results.reasons(fates[rows]))
-        rejected = sum(reasons.values())
-        return Receipt(int(rows.sum()) - rejected, rejected, reasons)
-
-    def _bound(self) -> Binding:
-        assert self.binding is not None
-        return self.binding
-
-    def _refuse_empty(self) -> dict[str, Any]:
-        raise InputError("the row is empty; give at least the model's output")
+        if self._early and self._early[-1].keys() == labels.keys():
+            for name, values in labels.items():
+                self._early[-1][name] += values
+        else:
+            self._early.append(labels)
+        self.reasons += Counter(no_id=unnamed)
+        return Receipt(rows - unnamed, unnamed, {"no_id": unnamed} if unnamed else {})
 
 
-_CODE = {"$code": True}
-
-
-def _storable(option: Any) -> Any:
-    """Return an option as JSON values and arrays, or a mark where it holds code."""
-    if isinstance(option, pl.DataFrame):
-        option = option.to_dict(as_series=False)
-    if isinstance(option, Mapping):
-        items = {key: _storable(item) for key, item in option.items()}
-        return _CODE if any(item is _CODE for item in items.values()) else items
-    if isinstance(option, list | tuple | range):
-        values = [_storable(item) for item in option]
-        return _CODE if any(item is _CODE for item in values) else values
-    if isinstance(option, np.ndarray):
-        return _storable(option.tolist())
-    return option if option is None or isinstance(option, str | int | float | np.generic) else _CODE
+def _frame(rows: Rows) -> pl.DataFrame:
+    frame = to_frame(rows)
+    if isinstance(rows, list) and len(rows) != len(frame):
+        raise InputError("a row is empty; give at least a prediction or probabilities, or an id and a label")
+    return frame

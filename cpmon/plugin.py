@@ -1,7 +1,7 @@
 """All that a plugin imports. The built-in ones use nothing else."""
 
 from cpmon.engine.block import ARRIVED_AT, ISSUED_AT, Block
-from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, kernel, reduction
+from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, kernel, reduction, scan
 from cpmon.engine.keys import uniform
 from cpmon.engine.pending import Column
 from cpmon.engine.quantiles import order_statistic, rank, slide
@@ -74,6 +74,7 @@ __all__ = [
     "rank",
     "reduction",
     "rows_of",
+    "scan",
     "slide",
     "uniform",
 ]

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from cpmon.catalogue import Catalogue
 from cpmon.config import Config, validated
-from cpmon.errors import InputError
+from cpmon.errors import InputError, guarded
 from cpmon.kinds import Choice, Detector, Method, Need, Plugin, Policy, Schema, Score
 
 HOOKS = ("weight", "level_update", "threshold_correction")
@@ -38,7 +38,8 @@ class Blend:
 class Recipe:
     """The plugins of one monitor, for rows of one schema."""
 
-    def __init__(self, config: Config, catalogue: Catalogue, schema: Schema) -> None:
+    def __init__(self, config: Config, catalogue: Catalogue, schema: Schema, alpha: float) -> None:
+        self.alpha = alpha
         self._config, self._catalogue, self._schema = config, catalogue, schema
         self._takers: dict[str, set[str]] = {key: set() for key in config.options}
         self._known: set[str] = set()
@@ -51,7 +52,7 @@ class Recipe:
         if policy is not None:
             self.policy = self._part(policy)
             self._reserved = set(policy.Options.model_fields)
-            choices = policy.choices(self.policy.options, config.alpha, schema)
+            choices = guarded(policy.name, policy.choices, self.policy.options, alpha, schema)
             score = score or policy.score
         fixed = FIXED_SCORES[schema.classify]
         self.blends = [self._blend(choice, score or fixed) for choice in choices]
@@ -73,26 +74,37 @@ class Recipe:
     def needs(self) -> list[Need]:
         """Return the further columns to read, and refuse plugins that do not suit the task."""
         task = "classification" if self._schema.classify else "regression"
+        if self._config.calibrate_per == "class" and not self._schema.classify:
+            raise InputError("these rows are a regression's, so they cannot be calibrated per class")
         needs: dict[str, Need] = {}
         for part in self.parts():
             if task not in part.plugin.tasks:
                 raise InputError(f"{part.plugin.name!r} does not serve {task}, which these rows call for")
-            for need in part.plugin.needs(part.options, self._schema):
+            for need in guarded(part.plugin.name, part.plugin.needs, part.options, self._schema):
                 needs.setdefault(need.name, need)
         return list(needs.values())
 
     def uses_features(self) -> bool:
-        return any(part.plugin.uses_features(part.options) for part in self.parts())
+        return any(
+            guarded(part.plugin.name, part.plugin.uses_features, part.options) for part in self.parts()
+        )
 
     def _blend(self, choice: Choice, score: str) -> Blend:
         found = find_methods(choice.method, self._catalogue)
         methods = tuple(self._part(plugin, choice.options, hooks) for plugin, hooks in found)
-        windows = [part.options.window for part in methods if part.options.window]
+        windows = [window for part in methods if (window := getattr(part.options, "window", None))]
         inherited: dict[str, Any] = {}
         for part in methods:
-            if required := part.plugin.score_name(part.options):
+            if required := guarded(part.plugin.name, part.plugin.score_name, part.options):
+                if self.policy is None and self._config.score not in (None, required):
+                    known = ", ".join(part.plugin.Options.model_fields)
+                    raise InputError(
+                        f"{part.plugin.name!r} brings its own score, so none can be chosen; its options are {known}"
+                    )
                 score, inherited = required, dict(part.options)
-        window = max(windows, default=None)
+        # A method that offers no window keeps a calibration set of its own.
+        slides = all("window" in part.plugin.Options.model_fields for part in methods)
+        window = max(windows, default=None) if slides else None
         return Blend(choice.method, self._score(score, inherited), methods, window, choice.why)
 
     def _score(self, name: str, inherited: Mapping[str, Any] | None = None) -> Part[Score]:
@@ -159,14 +171,13 @@ def find_methods(name: str, catalogue: Catalogue) -> list[tuple[type[Method], tu
 
 def check(config: Config, catalogue: Catalogue) -> None:
     """Refuse unknown names and wrong options before any row has shown the task."""
-    errors = []
-    for classify in (False, True):
+    for alpha in config.alpha:
         try:
-            recipe = Recipe(config, catalogue, Schema(classify, ("a", "b") * classify, ("x",), ()))
+            recipe = Recipe(config, catalogue, Schema(False, (), ("x",), ()), alpha)
         except InputError as error:
-            errors.append(error)
-        else:
-            for part in recipe.parts():
-                part.plugin.check(part.options, config.alpha)
-            return
-    raise errors[0]
+            try:
+                recipe = Recipe(config, catalogue, Schema(True, ("a", "b"), ("x",), ()), alpha)
+            except InputError:
+                raise error from None
+        for part in recipe.parts():
+            guarded(part.plugin.name, part.plugin.check, part.options, alpha)

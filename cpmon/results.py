@@ -1,4 +1,4 @@
-"""The engine's answers and fates, as users get them."""
+"""The engine's answers and outcomes, as users get them."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,18 +9,19 @@ import polars as pl
 
 from cpmon.engine.events import Outcome
 from cpmon.engine.jit import Floats, Ints
-from cpmon.engine.sets import members
+from cpmon.engine.sets import covered, members
 from cpmon.kinds import Regime
+from cpmon.logs.columns import Header, joined_id
 from cpmon.logs.layout import Layout
-from cpmon.regime.audit import CELLS, METHOD, REGIME, ROW, THRESHOLD
+from cpmon.regime.audit import CELLS, ORIGIN, REGIMES, THRESHOLD
 
-_REGIMES = [*Regime.__members__, None]
 _REASONS = {
     Outcome.UNKNOWN_CLASS: "unknown_class",
     Outcome.TOO_LATE: "too_late",
     Outcome.OTHER_CONTENT: "conflicting_prediction",
     Outcome.OTHER_LABEL: "conflicting_label",
 }
+_NOT_REJECTED = ("unknown_class", "too_late")
 
 
 class Prediction(NamedTuple):
@@ -33,6 +34,10 @@ class Prediction(NamedTuple):
     threshold: float | None = None
     method: str | None = None
     regime: str | None = None
+    pooled: bool | None = None
+    """Under calibration per segment, whether the segment had too few scores for a threshold of its own."""
+    levels: "dict[float, Prediction] | None" = None
+    """With several alphas, the result for each."""
 
 
 class Receipt(NamedTuple):
@@ -43,70 +48,117 @@ class Receipt(NamedTuple):
     reasons: dict[str, int]
 
 
+def rejections(reasons: Counter[str]) -> dict[str, int]:
+    """Return the reasons for which rows were set aside, as opposed to taken and reported."""
+    return {reason: count for reason, count in sorted(reasons.items()) if reason not in _NOT_REJECTED}
+
+
+def identity(frame: pl.DataFrame, header: Header) -> pl.DataFrame:
+    """Return the columns that say which prediction a result is for: the id, its parts, the group and the version."""
+    parts = header.ids()
+    ids = joined_id(frame, parts, "|") if parts else pl.repeat(None, len(frame), dtype=pl.String, eager=True)
+    others = [*(parts if len(parts) > 1 else ()), header.role("by"), header.role("model_version")]
+    taken = {None, *Prediction._fields, "covered"}
+    return pl.DataFrame(
+        [ids.alias("id"), *(frame[str(name)] for name in dict.fromkeys(others) if name not in taken)]
+    )
+
+
 class Results:
     """Puts names to the answers of one monitor."""
 
-    def __init__(self, layout: Layout, methods: Sequence[str]) -> None:
-        """`methods` has the name of each candidate, and last the name of what issues where there is none."""
-        self._layout, self._methods = layout, list(methods)
-
-    def frame(self, ids: pl.Series, answers: Floats) -> pl.DataFrame:
-        bad = np.isnan(answers[:, ROW])
-        if self._layout.classes:
-            sets = {"set": self._sets(answers, self._layout.classes.names)}
-        else:
-            sets = {name: pl.Series(answers[:, CELLS + side]) for side, name in enumerate(("lower", "upper"))}
-        frame = pl.DataFrame(
-            {
-                "id": ids,
-                **sets,
-                "threshold": pl.Series(answers[:, THRESHOLD], nan_to_null=True),
-                "method": _named(answers[:, METHOD], self._methods),
-                "regime": _named(answers[:, REGIME], _REGIMES),
-            }
-        )
-        return (
-            frame.with_columns(pl.when(pl.Series(~bad)).then(pl.exclude("id")).name.keep())
-            if bad.any()
-            else frame
-        )
-
-    def one(self, name: Any, answer: list[float]) -> Prediction:
-        row, threshold, method, regime = answer[:CELLS]
-        if row != row:
-            return Prediction(name)
-        lower = upper = chosen = None
-        if (classes := self._layout.classes) is None:
-            lower, upper = answer[CELLS:]
-        else:
-            chosen = [
-                classes.names[k] for k in members(np.array([answer[CELLS:]]), len(classes.names))[0].tolist()
+    def __init__(self, layout: Layout, candidates: Sequence[Sequence[str]], otherwise: str) -> None:
+        """`candidates` has their names for each alpha, and `otherwise` names what issues where there is none."""
+        self._layout, self._alphas = layout, layout.config.alpha
+        self._pools = layout.config.calibrate_per == "segment"
+        regimes = [None, *Regime.__members__, *[None] * (REGIMES - len(Regime) - 1)]
+        self._origins = [
+            [
+                (method, regime, pooled if self._pools else None)
+                for method, pooled in [
+                    (otherwise, True),
+                    *((name, each) for each in (False, True) for name in names),
+                ]
+                for regime in regimes
             ]
-        known = threshold if threshold == threshold else None
-        return Prediction(
-            name, lower, upper, chosen, known, self._methods[int(method)], _REGIMES[int(regime)]
+            for names in candidates
+        ]
+
+    def frame(
+        self, ids: pl.DataFrame, answers: Sequence[Floats], labels: Floats | None = None
+    ) -> pl.DataFrame:
+        """Return the result columns of the first alpha and, if there are several, of each, as in `lower_80`."""
+        levels = [self._level(level, each, labels) for level, each in enumerate(answers)]
+        named = [
+            column.alias(f"{column.name}_{100 * (1 - alpha):.10g}")
+            for alpha, level in zip(self._alphas, levels, strict=True)
+            for column in level
+            if len(levels) > 1 and column.name != "regime"
+        ]
+        return pl.DataFrame([*ids, *levels[0], *named])
+
+    def _level(self, level: int, answers: Floats, labels: Floats | None) -> list[pl.Series]:
+        classes, origin = self._layout.classes, answers[:, ORIGIN]
+        if classes:
+            columns = [_sets(answers, classes.names)]
+        else:
+            sides = enumerate(("lower", "upper"), CELLS)
+            columns = [pl.Series(name, answers[:, cell], nan_to_null=True) for cell, name in sides]
+        columns.append(pl.Series("threshold", answers[:, THRESHOLD], nan_to_null=True))
+
+        schema = {"method": pl.String, "regime": pl.String, "pooled": pl.Boolean}
+        table = pl.DataFrame([*self._origins[level], (None, None, None)], schema, orient="row")
+        if len(origin) and (origin == origin[0]).all():
+            columns += [column.new_from_index(int(origin[0]), len(origin)) for column in table]
+        else:
+            columns.extend(table[np.nan_to_num(origin, nan=len(table) - 1).astype(np.uint32)])
+        if not self._pools:
+            columns.pop()
+        if labels is not None:
+            hits = covered(answers, CELLS, labels, classes is not None)
+            columns.append(pl.Series("covered", hits, nan_to_null=True).cast(pl.Boolean))
+        return columns
+
+    def one(self, name: Any, answers: Sequence[Floats]) -> Prediction:
+        first = self._one(name, 0, answers[0])
+        if len(answers) == 1:
+            return first
+        return first._replace(
+            levels={alpha: self._one(name, k, answers[k]) for k, alpha in enumerate(self._alphas)}
         )
 
-    def _sets(self, answers: Floats, names: list[str]) -> pl.Series:
-        listed, sizes = members(np.ascontiguousarray(answers[:, CELLS:]), len(names))
-        everything = pl.Series(names, dtype=pl.String).gather(listed).implode()
-        spans = pl.DataFrame({"start": np.cumsum(sizes) - sizes, "size": sizes})
-        return spans.with_columns(set=pl.lit(everything).first().list.slice("start", "size"))["set"]
+    def _one(self, name: Any, level: int, answers: Floats) -> Prediction:
+        threshold, origin, *cells = answers.tolist()[0]
+        if origin != origin:
+            return Prediction(name)
+        method, regime, pooled = self._origins[level][int(origin)]
+        threshold = threshold if threshold == threshold else None
+        if (classes := self._layout.classes) is None:
+            return Prediction(name, cells[0], cells[1], None, threshold, method, regime, pooled)
+        chosen = [classes.names[k] for k in members(answers, CELLS, len(classes.names))[0].tolist()]
+        return Prediction(name, None, None, chosen, threshold, method, regime, pooled)
 
-    def reasons(self, fates: Ints) -> Counter[str]:
+    def reasons(self, outcomes: Ints) -> Counter[str]:
         """Count the events that need reporting, by reason."""
         reasons: Counter[str] = Counter()
-        counts = np.bincount(fates[:, 0])
-        for outcome in np.flatnonzero(counts).tolist():
-            if outcome >= Outcome.UNKNOWN_CLASS:
-                reason = _REASONS.get(outcome) or self._layout.reason(outcome - Outcome.BAD_FIELD)
-                reasons[reason] += int(counts[outcome])
+        for outcome, count in enumerate(np.bincount(outcomes).tolist()):
+            if count and outcome >= Outcome.UNKNOWN_CLASS:
+                fault = outcome - Outcome.BAD_FIELD
+                reasons[_REASONS[Outcome(outcome)] if fault < 0 else self._layout.reason(fault)] += count
         return reasons
 
+    def receipt(self, outcomes: Ints, rows: int) -> Receipt:
+        reasons = rejections(self.reasons(outcomes))
+        return Receipt(rows - sum(reasons.values()), sum(reasons.values()), reasons)
 
-def _named(codes: Floats, names: Sequence[str | None]) -> pl.Series:
-    """Return the name of each code. The last name serves for -1 and NaN."""
-    table = pl.Series(names, dtype=pl.String)
-    if len(codes) and (codes == codes[0]).all():
-        return table.new_from_index(int(codes[0]) % len(names), len(codes))
-    return table.gather(np.nan_to_num(codes, nan=-1).astype(np.int64))
+
+def _sets(answers: Floats, names: list[str]) -> pl.Series:
+    if not len(answers):
+        return pl.Series("set", [], pl.List(pl.String))
+    listed, sizes = members(answers, CELLS, len(names))
+    everything = pl.Series(names, dtype=pl.String).gather(listed).implode()
+    spans = pl.DataFrame(
+        {"start": np.cumsum(sizes) - sizes, "size": sizes, "issued": ~np.isnan(answers[:, CELLS])}
+    )
+    sets = pl.when("issued").then(pl.lit(everything).first().list.slice("start", "size"))
+    return spans.with_columns(set=sets)["set"]

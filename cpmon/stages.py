@@ -1,79 +1,25 @@
 """Live plugins behind their hooks: a scorer, and a candidate that turns its scores into thresholds."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from fractions import Fraction
-from types import SimpleNamespace
-from typing import Any, NoReturn, TypeVar
 
 import numpy as np
-import pluggy
 
-from cpmon import hookspecs
 from cpmon.engine.block import Block
-from cpmon.engine.jit import Bools, Floats, kernel
-from cpmon.engine.quantiles import ISSUE, scores_needed
+from cpmon.engine.jit import Bools, Floats, scan
+from cpmon.engine.quantiles import ISSUE, REACH, scores_needed
 from cpmon.engine.sets import as_issued, label_scores
 from cpmon.engine.state import Stateful
 from cpmon.engine.window import Weights, Window
-from cpmon.errors import CpmonError, PluginError
-from cpmon.kinds import Guarantee, Plugin, Score, Setup
+from cpmon.errors import blame, guarded
+from cpmon.hosting import Pacer, build, floats, register
+from cpmon.kinds import Guarantee, Score, Setup
 from cpmon.recipe import HOOKS, Blend, Part
 
-Kind = TypeVar("Kind", bound=Plugin)
-Result = TypeVar("Result")
-_FLOAT = np.dtype(np.float64)
+Issue = tuple[Floats, Floats, Bools | None]
+"""A candidate's fits and thresholds, and which of those are pooled ones for want of a segment's own."""
 
 
-def blame(name: str, action: str, error: Exception) -> NoReturn:
-    """Raise what went wrong in a plugin as an error that names it."""
-    if isinstance(error, CpmonError):
-        raise error
-    raise PluginError(f"plugin {name!r} failed in {action}: {error!r}") from error
-
-
-def guarded(name: str, action: Callable[..., Result], *arguments: Any) -> Result:
-    try:
-        return action(*arguments)
-    except Exception as error:
-        blame(name, action.__name__, error)
-
-
-def build(part: Part[Kind], setup: Setup) -> Kind:
-    """Make an instance whose pending columns are its own."""
-    own = replace(setup, owner=f"{setup.owner}/{part.plugin.name}")
-    return guarded(part.plugin.name, part.plugin, own, part.options)
-
-
-def _hooks(plugins: list[tuple[Plugin, tuple[str, ...]]]) -> pluggy.HookRelay:
-    """Register the chosen hooks of each plugin with a manager of their own."""
-    manager = pluggy.PluginManager("cpmon")
-    manager.add_hookspecs(hookspecs)
-    for plugin, hooks in plugins:
-        members = {name: getattr(type(plugin), name) for name in dir(type(plugin)) if name[0] != "_"}
-        marked = {name for name, member in members.items() if hasattr(member, "cpmon_impl")}
-        for name in set(hooks) - marked:
-            raise PluginError(f"plugin {plugin.name!r} has a method {name} without @hookimpl; add it")
-        # Misspelt hooks are registered too, for `check_pending` to find.
-        chosen = {name: getattr(plugin, name) for name in marked if name in hooks or name not in HOOKS}
-        try:
-            manager.register(SimpleNamespace(**chosen, owner=plugin), plugin.name)
-            manager.check_pending()
-        except pluggy.PluginValidationError as error:
-            raise PluginError(f"plugin {plugin.name!r} does not fit the hooks: {error}") from error
-    return manager.hook
-
-
-def _floats(answer: Any, shape: tuple[int, ...]) -> Floats:
-    """Return a hook's answer as the one array type that the scans are compiled for."""
-    if type(answer) is not np.ndarray or answer.dtype is not _FLOAT or not answer.flags.carray:
-        answer = np.array(answer, _FLOAT, order="C")
-    if answer.shape != shape:
-        raise ValueError(f"it returned shape {answer.shape}, where {shape} is needed")
-    return answer
-
-
-@kernel
+@scan
 def _numbers(threshold: Floats, is_label: Bools) -> bool:
     usable = True
     for i in range(len(threshold)):
@@ -81,7 +27,7 @@ def _numbers(threshold: Floats, is_label: Bools) -> bool:
     return usable
 
 
-@kernel
+@scan
 def _weighable(weights: Floats) -> bool:
     usable = True
     for weight in weights:
@@ -92,35 +38,38 @@ def _weighable(weights: Floats) -> bool:
 class Scorer(Stateful):
     """A score plugin, and the fits that it issued."""
 
-    state = ("plugin",)
+    state = ("plugin", "pacer")
 
     def __init__(self, part: Part[Score], setup: Setup) -> None:
         self.part, self.plugin = part, build(part, setup)
-        self._hook = _hooks([(self.plugin, ("score",))]).score
-        self._classify = setup.classify
+        self._hook = register([(self.plugin, ("score",))]).score
+        self.pacer, self._classify = Pacer([self.plugin]), setup.classify
         self._width = len(setup.classes) if setup.classify else 3
         self._kept = None if self.plugin.pure else self.plugin.setup.column("issued fit", self._width)
 
     def calibrate(self, block: Block) -> Floats:
         """Return the scores of the calibration rows."""
         try:
-            return self._scores(_floats(self.plugin.calibrate(block), (len(block), self._width)), block)
+            return self._scores(floats(self.plugin.calibrate(block), (len(block), self._width)), block)
         except Exception as error:
             blame(self.plugin.name, "calibrate", error)
 
     def run(self, block: Block) -> tuple[Floats, Floats]:
         """Return each event's fit as issued, and each label's score."""
         try:
-            fit = _floats(self._hook(block=block), (len(block.slot), self._width))
+            fit = self.pacer.run(self._fit, block)
             if self._kept is not None:
                 fit = as_issued(fit, block.is_label, block.slot, self._kept.values)
             return fit, self._scores(fit, block)
         except Exception as error:
             blame(self.plugin.name, "score", error)
 
+    def _fit(self, block: Block) -> Floats:
+        return floats(self._hook(block=block), (len(block.slot), self._width))
+
     def _scores(self, fit: Floats, block: Block) -> Floats:
-        scores, usable = label_scores(fit, block.label, self._classify)
-        if not usable:
+        scores = np.empty(len(fit))
+        if not label_scores(fit, block.label, self._classify, scores):
             raise ValueError("it returned NaN, an infinite bound, or a scale that is not above 0")
         return scores
 
@@ -128,12 +77,12 @@ class Scorer(Stateful):
 class Candidate(Stateful):
     """The methods of one blend, and their window."""
 
-    state = ("plugins", "window")
+    state = ("plugins", "window", "pacer")
 
     def __init__(self, blend: Blend, setup: Setup) -> None:
         self.name, self.why = blend.name, blend.why
         self.plugins = [build(part, setup) for part in blend.methods]
-        relay = _hooks(
+        relay = register(
             [(plugin, part.hooks) for plugin, part in zip(self.plugins, blend.methods, strict=True)]
         )
         self._providers = {hook: part.plugin.name for part in blend.methods for hook in part.hooks}
@@ -145,14 +94,18 @@ class Candidate(Stateful):
         self._alpha = Fraction(repr(setup.alpha))
         issues = setup.column("issues", dtype=ISSUE) if self._feedback else None
         self.window = Window(blend.window, setup.classify, issues)
+        self.pacer = Pacer(self.plugins, REACH) if self._feedback else Pacer(self.plugins)
 
     def calibrate(self, block: Block, score: Floats) -> None:
         self.window.fill(score, self._weight is not None, block.features if self._features else None)
         for plugin in self.plugins:
             guarded(plugin.name, plugin.calibrate, block, score)
 
-    def run(self, block: Block, fit: Floats, score: Floats, wanted: Bools | None = None) -> Floats:
+    def run(self, block: Block, fit: Floats, score: Floats, wanted: Bools | None) -> Issue:
         """Return the threshold of each prediction. Those that are not `wanted` may be left NaN."""
+        return fit, self.pacer.run(self._thresholds, block, fit, score, wanted), None
+
+    def _thresholds(self, block: Block, fit: Floats, score: Floats, wanted: Bools | None) -> Floats:
         window, weights, hook = self.window, None, "weight"
         try:
             if self._weight is not None:
@@ -165,7 +118,7 @@ class Candidate(Stateful):
                 p_value = window.p_values(block, fit, score, weighting) if self._feedback else None
                 asked = self._level(block=block, p_value=p_value, score=score, window=window)
                 if isinstance(asked, np.ndarray | list):
-                    level = _floats(asked, score.shape)
+                    level = floats(asked, score.shape)
                 else:
                     level = asked if isinstance(asked, Fraction) else Fraction(repr(float(asked)))
             # A method that learns from its own thresholds needs all of them.
@@ -175,7 +128,7 @@ class Candidate(Stateful):
             if usable and self._correction is not None:
                 hook = "threshold_correction"
                 moved = self._correction(block=block, threshold=threshold, score=score, fit=fit)
-                threshold = _floats(moved, score.shape)
+                threshold = floats(moved, score.shape)
                 usable = _numbers(threshold, block.is_label)
             if not usable:
                 raise ValueError("it returned NaN for a prediction")
@@ -185,24 +138,27 @@ class Candidate(Stateful):
 
     def _checked(self, weights: Weights, block: Block) -> Weights:
         test, calibration, mix, decay, scores = weights
-        test = _floats(test, block.slot.shape)
+        test = floats(test, block.slot.shape)
         usable = _weighable(test) and 0 < decay <= 1
         if scores is not None and (self.window.slides or np.isnan(scores).any()):
             raise ValueError("it replaced the scores with NaN, or those of a sliding window; set no window")
         if calibration is not None:
-            mix = None if mix is None else _floats(mix, (len(block), mix.shape[-1]))
+            mix = None if mix is None else floats(mix, (len(block), mix.shape[-1]))
             size = self.window.size if scores is None else len(scores)
-            calibration = _floats(calibration, (size,) if mix is None else (size, mix.shape[1]))
+            calibration = floats(calibration, (size,) if mix is None else (size, mix.shape[1]))
             usable &= _weighable(calibration.ravel()) and (mix is None or _weighable(mix.ravel()))
         if not usable:
             raise ValueError("it returned a weight that is negative or NaN, or a decay outside (0, 1]")
         return Weights(test, calibration, mix, float(decay), scores)
 
-    def shortfall(self) -> int | None:
-        """Return how many equally weighted scores a finite set takes, if the window holds fewer."""
+    def needed(self) -> int:
+        """Return how many equally weighted scores a finite set takes."""
         level = self.window.constant_level or self._alpha
-        needed = scores_needed(level) if level > 0 else 0
-        return needed if self.window.size < needed else None
+        return scores_needed(level) if level > 0 else 0
+
+    def lacking(self) -> dict[int, int]:
+        """Return how many more scores each class needs for a finite threshold of its own."""
+        return {}
 
     def promise(self) -> Guarantee:
         if len(self.plugins) == 1 and ":" not in self.name:

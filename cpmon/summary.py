@@ -1,145 +1,301 @@
-"""A monitor's summary. The terminal, the service and the metrics all read this one dict."""
+"""A monitor's summary. The terminal, the pages and the metrics all read this one dict."""
 
 import contextlib
 import copy
-from collections.abc import Mapping
-from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
+import numpy as np
+
+from cpmon import notes, tally
+from cpmon.binding import Binding
 from cpmon.config import Config
-from cpmon.engine.quantiles import scores_needed
 from cpmon.errors import PluginError
 from cpmon.forecaster import Forecaster, WarmUp
 from cpmon.kinds import Regime
-from cpmon.regime.audit import BASELINE, OWN, RECENT, SERVED_ALREADY
-
-if TYPE_CHECKING:
-    from cpmon.monitor import Binding
+from cpmon.logs.layout import Layout
+from cpmon.regime.alarms import ODDS, with_odds
+from cpmon.regime.audit import BASELINE, LISTED, OWN, SERVED_ALREADY
+from cpmon.results import rejections
+from cpmon.tally import Tally
+from cpmon.track import Track
 
 EXPECTED_MISSES = 5
 """The verdict is `unknown` until a healthy method would have missed this many labels."""
-_LEDGER = {
-    "predictions": "predictions",
-    "pending": "pending",
-    "expired": "expired",
-    "repeats": "repeats",
-    "waiting_labels": "waiting",
-    "orphan_labels": "orphans",
-}
-_NOT_REJECTED = ("unknown_class", "too_late")
+OVERFLOW = "(other)"
+"""The name of the segments past the cap."""
+_VERDICTS = ("failing", "ok", "unknown")
+"""Of several models' verdicts, the first of these that any has is the monitor's."""
 
-
-def rejections(reasons: Mapping[str, int]) -> dict[str, int]:
-    """Return the reasons for which rows were set aside, as opposed to taken and reported."""
-    return {reason: count for reason, count in sorted(reasons.items()) if reason not in _NOT_REJECTED}
+Summary = dict[str, Any]
 
 
 def summarise(
-    config: Config, binding: "Binding | None", reasons: Mapping[str, int], serves: bool, early_labels: int
-) -> dict[str, Any]:
-    names = {OWN: config.method, BASELINE: "baseline", SERVED_ALREADY: "logged"}
-    watches: dict[int, Any] = {OWN: None, BASELINE: None}
-    counts = dict.fromkeys(_LEDGER, 0) | {"waiting_labels": early_labels}
+    config: Config, binding: Binding | None, reasons: Counter[str], serves: bool, early: int
+) -> Summary:
+    """Return the figures of the first alpha over all models, and in `parts` those of each model and alpha."""
+    parts, tracks, active = [], [], []
+    counts: Tally = Counter(waiting=early)
     if binding:
-        counts = {key: binding.track.ledger.count(name) for key, name in _LEDGER.items()}
-        watches = {method: binding.track.audit.watches[method] for method in names}
-        if not binding.layout.forecasts:
-            del watches[OWN], watches[BASELINE]
-        elif not watches[SERVED_ALREADY]["issued"]:
-            del watches[SERVED_ALREADY]
-    methods = {names[method]: _figures(watch, config.alpha) for method, watch in watches.items()}
-    own = names[min(watches)]
-    served = "logged" if "logged" in methods else own if serves else "baseline"
+        layout, fleet = binding.layout, binding.fleet
+        counts.update(fleet.retired[0])
+        models = list(fleet.models())
+        # The model without a name stays out of sight while it only holds a calibration for the others.
+        used = [each for each in models if each[1] or each[2].tracks[0].ledger.count("predictions")]
+        named = [each for each in models if each[0] and all(each[0] != other[0] for other in used)]
+        for group, version, model in [*used, *named] or models:
+            tracks.append(model.tracks[0])
+            retired = fleet.idle(group, model)
+            active += [(model.last_row, len(tracks) - 1)] * (not retired)
+            key = {"group": layout.groups.name(group), "model_version": layout.versions.name(version)}
+            parts += [
+                key | {"retired": retired} | _track(config, layout, each, serves) for each in model.tracks
+            ]
+        for track in tracks:
+            counts.update(tally.totals(track))
+        lost = counts["waiting"] + counts["orphans"] - fleet.unmatched
+        lost += sum(
+            each.ledger.count("waiting") + each.ledger.count("orphans") for each in _hidden(binding, tracks)
+        )
+        counts["waiting"] = max(
+            min(lost, max(model.tracks[0].ledger.count("waiting") for *_, model in models)), 0
+        )
+        counts["orphans"] = max(lost - counts["waiting"], 0)
+
+    main = parts[:: len(config.alpha)]
+    live = [main[place] for _, place in sorted(active)]
+    for _, place in active:
+        counts.update(tally.recent(tracks[place]))
+    result = _blank(config) | (live[-1] if live else {}) | _pooled(config, binding, counts, live, serves)
+    for name in ("group", "model_version", "retired"):
+        result.pop(name, None)
+    if len(main) > 1 and binding:
+        result |= _slices(binding.layout, sum(each.audit.slices for each in tracks), result)
+        for name in ("regime_changes", "alarms"):
+            merged = [item | _key(part) for part in main for item in part[name]]
+            result[name] = sorted(merged, key=lambda item: item["row"])[-LISTED:]
 
     rejected = rejections(reasons)
-    result = {
+    result |= {"rejected": sum(rejected.values()), "rejected_reasons": rejected}
+    result |= {"late_labels": reasons["too_late"], "unknown_classes": reasons["unknown_class"]}
+    result["parts"] = parts if len(parts) > 1 or any(map(_key, parts)) else []
+    return result | {"notes": notes.write(config, result)}
+
+
+def _hidden(binding: Binding, shown: Sequence[Track]) -> Iterable[Track]:
+    seen = set(map(id, shown))
+    return (model.tracks[0] for *_, model in binding.fleet.models() if id(model.tracks[0]) not in seen)
+
+
+def _key(part: Summary) -> Summary:
+    return {name: part[name] for name in ("group", "model_version") if part[name] is not None}
+
+
+def _blank(config: Config) -> Summary:
+    """Return the keys that a track fills, as they are before any row."""
+    return {
         "name": config.name,
-        "alpha": config.alpha,
-        "task": binding and ("classification" if binding.layout.classes else "regression"),
+        "alpha": config.alpha[0],
+        "task": None,
+        "regime": None,
+        "method": config.method,
+        "guarantee": None,
+        "calibration": 0,
+        "calibration_needed": None,
+        "warming_up": True,
+        "labelled_share": None,
+        "labelled_only": False,
+        **dict.fromkeys(
+            ("label_delay_rows", "label_delay_seconds", "label_horizon_seconds", "last_label_time")
+        ),
+        **{name: {} for name in ("classes", "segments", "lacking_labels", "shifted_features", "details")},
+        **{name: [] for name in ("weak_classes", "regime_changes", "alarms")},
+    }
+
+
+def _names(config: Config) -> dict[int, str]:
+    return {OWN: config.method, BASELINE: "baseline", SERVED_ALREADY: "logged"}
+
+
+def _pooled(
+    config: Config, binding: Binding | None, counts: Tally, parts: Sequence[Summary], serves: bool
+) -> Summary:
+    """Return the figures that these counts give, with the worst verdict of the parts."""
+    methods = _methods(config, counts, binding is None or binding.layout.forecasts)
+    for name, figures in methods.items():
+        verdicts = [part["methods"][name]["verdict"] for part in parts if name in part["methods"]]
+        figures["verdict"] = min(verdicts, key=_VERDICTS.index, default="unknown")
+        figures["alarm"] = figures["verdict"] == "failing"
+    result = _headline(counts, methods, serves)
+    return result | {
+        "verdict": min((part["verdict"] for part in parts), key=_VERDICTS.index, default="unknown")
+    }
+
+
+def _methods(config: Config, counts: Tally, forecasts: bool) -> dict[str, Summary]:
+    methods = {}
+    for method, name in _names(config).items():
+        count = {key.split()[1]: value for key, value in counts.items() if key.startswith(f"{method} ")}
+        issued, infinite = int(count.get("issued", 0)), int(count.get("infinite", 0))
+        if (issued or not forecasts) if method == SERVED_ALREADY else forecasts:
+            methods[name] = {
+                "coverage": _rest(count.get("weighted_misses", 0), count.get("weight", 0)),
+                "recent_coverage": _rest(count.get("recent_misses", 0), count.get("recent", 0)),
+                "mean_size": count.get("size", 0) / (issued - infinite) if issued > infinite else None,
+                "infinite": infinite / issued if issued else 0.0,
+                "predictions": issued,
+                "labelled": int(count.get("labels", 0)),
+                "misses": int(count.get("misses", 0)),
+                "size_sum": float(count.get("size", 0)),
+                "infinite_sets": infinite,
+            }
+    return methods
+
+
+def _rest(part: float, whole: float) -> float | None:
+    return float((whole - part) / whole) if whole else None
+
+
+def _headline(counts: Tally, methods: dict[str, Summary], serves: bool) -> Summary:
+    own = next(iter(methods))
+    served = "logged" if "logged" in methods else own if serves else "baseline"
+    return {
         "verdict": methods[served]["verdict"],
         "served": served,
         "own": own,
         **{key: methods[own][key] for key in ("coverage", "labelled", "mean_size", "infinite")},
-        **counts,
-        "late_labels": reasons.get("too_late", 0),
-        "unknown_classes": reasons.get("unknown_class", 0),
-        "rejected": sum(rejected.values()),
-        "rejected_reasons": rejected,
-        "calibration": binding.track.calibration if binding else 0,
-        **_plugins(binding, own),
+        **{key: int(counts[key]) for key in ("predictions", "pending", "expired", "repeats")},
+        "waiting_labels": int(counts["waiting"]),
+        "orphan_labels": int(counts["orphans"]),
         "methods": methods,
-        "regime_changes": copy.deepcopy(binding.track.changes) if binding else [],
-        "alarms": [each | {"method": names[each["method"]]} for each in binding.track.audit.alarms]
-        if binding
-        else [],
-    }
-    return result | {"notes": _notes(config, binding, result)}
-
-
-def _figures(watch: Any, alpha: float) -> dict[str, Any]:
-    issued, infinite, labels, misses, seen, recent_misses, alarm = (
-        0 if watch is None else int(watch[name])
-        for name in ("issued", "infinite", "labels", "misses", "seen", "recent_misses", "alarm")
-    )
-    recent = min(seen, RECENT)
-    return {
-        "coverage": (labels - misses) / labels if labels else None,
-        "recent_coverage": (recent - recent_misses) / recent if recent else None,
-        "mean_size": float(watch["size"]) / (issued - infinite) if issued > infinite else None,
-        "infinite": infinite / issued if issued else 0.0,
-        "predictions": issued,
-        "labelled": labels,
-        "misses": misses,
-        "alarm": bool(alarm),
-        "verdict": "failing" if alarm else "ok" if seen * alpha >= EXPECTED_MISSES else "unknown",
     }
 
 
-def _plugins(binding: "Binding | None", own: str) -> dict[str, Any]:
+def _track(config: Config, layout: Layout, track: Track, serves: bool) -> Summary:
+    counts, names, book = tally.totals(track), _names(config), track.ledger.books[0]
+    counts.update(tally.recent(track))
+    methods = _methods(config, counts, layout.forecasts)
+    for method, name in names.items():
+        if name in methods:
+            verdict = _verdict(track.audit.watches[method], track.alpha)
+            methods[name] |= {"verdict": verdict, "alarm": verdict == "failing"}
+    result = _blank(config) | _headline(counts, methods, serves)
+    result |= {
+        "alpha": track.alpha,
+        "task": "classification" if layout.classes else "regression",
+        "method": WarmUp.method if track.warming else result["own"],
+        "calibration": track.calibration,
+        "calibration_needed": track.quota.wanted if track.warming or not track.calibration else None,
+        "warming_up": layout.forecasts and (track.warming or not track.calibration),
+        "labelled_share": result["labelled"] / counts["predictions"] if counts["predictions"] else None,
+        "labelled_only": layout.forecasts and _selected(track, methods[result["own"]]),
+        "label_delay_rows": float(book["delay_rows"]) if book["settled"] > book["expired"] else None,
+        "label_delay_seconds": _number(book["delay_seconds"]),
+        "label_horizon_seconds": track.sieve.horizon or None,
+        "last_label_time": _number(book["last_label"]),
+        "regime_changes": copy.deepcopy(track.changes),
+        "alarms": [alarm | {"method": names[alarm["method"]]} for alarm in track.audit.alarms],
+    }
+    if isinstance(track.forecaster, Forecaster):
+        # A plugin that still fails must not hide the counts.
+        with contextlib.suppress(PluginError):
+            track.mend()
+        result |= _plugins(layout, track.forecaster)
+    return result | _slices(layout, track.audit.slices, result)
+
+
+def _number(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def _verdict(watch: Any, alpha: float) -> str:
+    """Without an alarm it is `ok` once there are enough labels, unless these few already look bad."""
+    if watch["alarm"]:
+        return "failing"
+    labels, misses = watch["recent"] + watch["open"], watch["recent_misses"] + watch["open_misses"]
+    enough = labels * alpha >= EXPECTED_MISSES or watch["dropped"]
+    return "ok" if enough and misses <= with_odds(watch["tolerated"], ODDS[1]) * labels else "unknown"
+
+
+def _selected(track: Track, own: Summary) -> bool:
+    """Whether rows are picked for labelling by their output, with no chances given to make up for it."""
+    total, labelled = own["predictions"], own["labelled"]
+    if not 30 <= labelled <= 0.9 * total or track.audit.watches[OWN]["weight"] > labelled:
+        return False
+    (mean, square), (own_mean, own_square) = track.audit.sheet[0]["outputs"] / [[total], [labelled]]
+    variance, noise = square - mean**2, 5 / math.sqrt(labelled)
+    spread = own_square - 2 * mean * own_mean + mean**2
+    moved = (own_mean - mean) ** 2 > max(0.25, noise) ** 2 * variance
+    return bool(variance > 0 and (moved or not 1 / (2 + 4 * noise) < spread / variance < 2 + 4 * noise))
+
+
+def _plugins(layout: Layout, forecaster: Forecaster) -> Summary:
     """Return the regime, the method that makes the sets now, its promise, and what the plugins report."""
-    forecaster = binding.track.forecaster if binding else None
-    if binding is None or not isinstance(forecaster, Forecaster):
-        return {
-            "regime": None,
-            "method": WarmUp.method if forecaster else own,
-            "guarantee": None,
-            "details": {},
-        }
-    # A plugin that still fails must not hide the counts.
-    with contextlib.suppress(PluginError):
-        binding.track.mend()
-    regime = forecaster.current["regime"]
+    selector, active = forecaster.selector, forecaster.active()
+    details = {
+        plugin.name: report
+        for plugin in forecaster.plugins()
+        if (report := _asked(plugin.name, plugin.report))
+    }
     return {
-        "regime": None if regime < 0 else Regime(regime).name,
-        "method": forecaster.active().name,
-        "guarantee": forecaster.promise()._asdict(),
-        "details": {plugin.name: report for plugin in forecaster.plugins() if (report := plugin.report())},
+        "regime": selector and Regime(selector.regime).name,
+        "method": active.name,
+        "guarantee": _asked(active.name, lambda: forecaster.promise()._asdict()),
+        "calibration_needed": active.needed() if active.window.size < active.needed() else None,
+        "lacking_labels": {layout.schema.classes[k]: count for k, count in active.lacking().items()},
+        "shifted_features": details.get(selector.detector.name, {}).get("shifted_features", {})
+        if selector
+        else {},
+        "details": details,
     }
 
 
-def _notes(config: Config, binding: "Binding | None", summary: Mapping[str, Any]) -> list[str]:
-    """Return what a person should know of these figures."""
-    notes = []
-    have, needed = summary["calibration"], scores_needed(Fraction(repr(config.alpha)))
-    forecaster = binding.track.forecaster if binding else None
-    if binding and (shortfall := binding.track.shortfall()):
-        notes.append(shortfall)
-    elif isinstance(forecaster, WarmUp) or not (have or summary["own"] == "logged"):
-        notes.append(
-            f"Warming up: no calibration rows were given, so the first {config.warmup:,} labels calibrate it, and "
-            f"{have:,} have come. Until then sets are split conformal on those, and infinite below {needed:,}."
+def _asked(name: str, question: Callable[[], Summary]) -> Summary:
+    """Return a plugin's answer as JSON values, or else what went wrong, since the counts must still be had."""
+    try:
+        return dict(
+            json.loads(json.dumps(question(), default=lambda value: value.tolist()), parse_constant=str)
         )
-    elif 0 < have < needed and forecaster is None:
-        notes.append(f"There are too few calibration rows for finite sets: at least {needed:,} are needed.")
+    except Exception as error:
+        return {"error": f"plugin {name!r} failed to report: {error!r}"}
 
-    if summary["unknown_classes"]:
-        notes.append(
-            f"{summary['unknown_classes']:,} labels were none of the classes; each counts as a miss."
-        )
-    gone = summary["late_labels"] + summary["orphan_labels"]
-    if gone > 0.01 * (summary["labelled"] + gone):
-        notes.append(
-            f"{gone:,} labels found no prediction. If theirs expired, raise max_age_days or max_pending; "
-            "otherwise check that the ids agree."
-        )
-    return notes
+
+def shortfall(track: Track) -> str | None:
+    """Say how many calibration rows are needed, if there are too few for a finite set."""
+    if (
+        isinstance(track.forecaster, Forecaster)
+        and (active := track.forecaster.active()).window.size < active.needed()
+    ):
+        return notes.too_few(active.needed())
+    return None
+
+
+def _slices(layout: Layout, slices: Any, summary: Summary) -> Summary:
+    """Return each watched method's coverage of each class and segment, and the classes far below target."""
+    watched = {name: method for method, name in _names(layout.config).items() if name in summary["methods"]}
+
+    def table(names: Iterable[str], first: int) -> Summary:
+        return {
+            name: {
+                method: {"labelled": int(labels), "coverage": _rest(missed, weight)}
+                for method, (labels, weight, missed) in zip(watched, row, strict=True)
+            }
+            for name, row in zip(names, slices[first:, list(watched.values())].tolist(), strict=False)
+        }
+
+    classes = table(layout.classes.names if layout.classes else (), 0)
+    segments = table([OVERFLOW, *layout.segments.names], layout.classes.most if layout.classes else 0)
+    if segments and not any(each["labelled"] for each in segments[OVERFLOW].values()):
+        del segments[OVERFLOW]
+    weak = [name for name, each in classes.items() if _far_below(each[summary["served"]], summary["alpha"])]
+    return {"classes": classes, "segments": segments, "weak_classes": weak}
+
+
+def _far_below(figures: Summary, alpha: float) -> bool:
+    """Whether coverage is three standard errors below the level at which misses have twice the odds of alpha."""
+    low = 1 - with_odds(alpha, 2.25)
+    labels = figures["labelled"]
+    return bool(labels and figures["coverage"] < low - 3 * np.sqrt(low * (1 - low) / labels))

@@ -168,7 +168,7 @@ def test_an_interrupt_changes_nothing():
         started("threshold_correction", interrupt)[0],
         started("threshold_correction", Switch())[0],
     )
-    stops += [True, False]
+    stops.append(True)
     with pytest.raises(KeyboardInterrupt):
         monitor.predict(FRAME[100:])
     assert monitor.predict(FRAME[100:]).equals(calm.predict(FRAME[100:]))
@@ -211,7 +211,8 @@ def test_state_that_cannot_be_saved_is_named_and_the_earlier_file_stays(tmp_path
     plugin = type("Hoarder", (Method,), {"name": "hoarder", "state": ("seen",), "seen": {1, 2}})
     monitor = calibrated(method="hoarder", plugins=[plugin])
     monitor.save(tmp_path / "eta")
-    monitor.predict_one({"prediction": 0})
+    with pytest.raises(cpmon.PluginError, match="hoarder"):
+        monitor.predict_one({"prediction": 0})
     with pytest.raises(cpmon.PluginError, match="hoarder"):
         monitor.save(tmp_path / "eta")
     assert cpmon.Monitor.load(tmp_path / "eta", plugins=[plugin]).status()["predictions"] == 0

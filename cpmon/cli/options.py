@@ -8,29 +8,27 @@ import typer
 from cpmon.errors import InputError
 
 
-def _flag(text: str, panel: str, metavar: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, show_default=False, rich_help_panel=panel)
+def flag(text: str, metavar: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, show_default=False)
 
 
 def column(meaning: str) -> Any:
-    return _flag(f"The column that holds {meaning}.", "Columns", "COLUMN")
+    return flag(f"The column that holds {meaning}.", "COLUMN")
 
 
 Logs = Annotated[
     list[str], typer.Argument(metavar="LOG...", help="Files, folders or patterns.", show_default=False)
 ]
-Labels = Annotated[list[str] | None, _flag("Labels that are logged apart, by id.", "Input", "FILE")]
-Calibration = Annotated[str | None, _flag("Labelled rows to calibrate on.", "Input", "FILE")]
-Warmup = Annotated[int | None, _flag("Calibrate on the log's first N rows.", "Input", "N")]
+Labels = Annotated[list[str] | None, flag("Labels that are logged apart, by id.", "FILE")]
+Calibration = Annotated[str | None, flag("Labelled rows to calibrate on.", "FILE")]
+Warmup = Annotated[int | None, flag("Calibrate on the log's first N rows.", "N")]
 LabelDelay = Annotated[
-    str | None, _flag("Reveal each label after N more predictions, or after a time such as 3d.", "Input", "N")
+    str | None, flag("Reveal each label after N more predictions, or after a time such as 3d.", "N")
 ]
-Format = Annotated[str | None, _flag("The logger that wrote the files.", "Input", "NAME", "--format")]
-Read = Annotated[list[str] | None, _flag("A setting of the log format.", "Input", "KEY=VALUE")]
-Score = Annotated[str | None, _flag("The score, such as cqr or aps.", "Method", "NAME")]
-Set = Annotated[
-    list[str] | None, _flag("An option of the method, such as gamma=0.01.", "Method", "KEY=VALUE", "--set")
-]
+Format = Annotated[str | None, flag("The logger that wrote the files.", "NAME", "--format")]
+Read = Annotated[list[str] | None, flag("A setting of the log format.", "KEY=VALUE")]
+Score = Annotated[str | None, flag("The score, such as cqr or aps.", "NAME")]
+Set = Annotated[list[str] | None, flag("An option of the method, such as gamma=0.01.", "KEY=VALUE", "--set")]
 Json = Annotated[bool, typer.Option("--json", help="Print the summary alone, as JSON.")]
 
 

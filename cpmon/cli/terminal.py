@@ -18,7 +18,7 @@ from cpmon.errors import CalibrationWarning
 from cpmon.simulator import Act
 from cpmon.story import Summary, percent
 
-SHOWN_EVENTS = 14
+SHOWN_EVENTS, SHOWN_ROWS, SHOWN_SLICES = 14, 16, 5
 _STYLES = {"ok": "green", "failing": "red", "unknown": "yellow", "alarm": "red", "recovered": "green"}
 
 
@@ -65,13 +65,22 @@ def tell_story(acts: Sequence[Act]) -> None:
 
 def show(summary: Summary, as_json: bool) -> None:
     if as_json:
+        for warning in summary.get("warnings", ()):
+            Console(stderr=True).print(text(warning, "bold red"))
         print(json.dumps(summary, indent=2, allow_nan=False))
         return
     console = Console(highlight=False)
     verdict = text(f" {summary['verdict'].upper()} ", f"bold reverse {_STYLES[summary['verdict']]}")
     console.print(verdict, text(summary["name"], "bold"))
     console.print(text(story.headline(summary)))
+    for warning in summary.get("warnings", ()):
+        console.print(text(warning, "bold red"))
     console.print(_methods(summary))
+    if summary["parts"]:
+        console.print(_parts(summary))
+    for kind in ("classes", "segments"):
+        if summary[kind]:
+            console.print(_slices(summary, kind))
     if events := story.timeline(summary):
         console.print(_timeline(events))
     console.print(text(_counts(summary)))
@@ -91,6 +100,29 @@ def _methods(summary: Summary) -> Table:
             percent(method["infinite"]),
             text(method["verdict"], _STYLES[method["verdict"]]),
         )
+    return table
+
+
+def _parts(summary: Summary) -> Table:
+    """Show each group, version and alpha, the failing ones first."""
+    table = Table("", "labelled", *summary["methods"], "regime", "state", box=box.SIMPLE_HEAD, pad_edge=False)
+    parts = sorted(summary["parts"], key=lambda part: part["verdict"] != "failing")
+    for part in parts[:SHOWN_ROWS]:
+        name = f"{story.name_of(part)} at {story.target(part)}".removeprefix(" at ")
+        coverages = (
+            percent(part["methods"].get(method, {}).get("coverage")) for method in summary["methods"]
+        )
+        state = text("retired", "dim") if part["retired"] else text(part["verdict"], _STYLES[part["verdict"]])
+        table.add_row(text(name), f"{part['labelled']:,}", *coverages, part["regime"], state)
+    table.caption = f"and {len(parts) - SHOWN_ROWS:,} more" if len(parts) > SHOWN_ROWS else None
+    return table
+
+
+def _slices(summary: Summary, kind: str) -> Table:
+    table = Table(f"worst {kind}", "labelled", *summary["methods"], box=box.SIMPLE_HEAD, pad_edge=False)
+    for name, methods in story.worst(summary, kind)[:SHOWN_SLICES]:
+        coverages = (percent(methods[method]["coverage"]) for method in summary["methods"])
+        table.add_row(text(name), f"{methods[summary['served']]['labelled']:,}", *coverages)
     return table
 
 

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from cpmon.engine.jit import Array, Bools, Floats, Ints
 
-# The first entries of `Block.columns`. What the model already serves follows, then what plugins need.
-ISSUED_AT, ARRIVED_AT, LOGGED = range(3)
+ISSUED_AT, ARRIVED_AT, CHANCE, LOGGED = range(4)
+"""The first entries of `Block.columns`: two times in seconds and the chance of being labelled, NaN where the
+rows do not say. What the model already serves follows, and then what plugins need."""
 
 
 @dataclass(slots=True, eq=False)

@@ -9,7 +9,7 @@ import numpy as np
 
 from cpmon.engine.jit import Floats, Ints, kernel
 
-KIND, FAULT, KEY, _, LABEL, TIME, LABEL_TIME, VALUES = range(8)
+KIND, FAULT, KEY, _, GROUP, VERSION, LABEL, LABEL_TIME, TIME, LABEL_CHANCE, VALUES = range(11)
 """The fields of an event. FAULT is 0 or the field that could not be read; the key takes two fields."""
 
 PREDICTION, LONE_LABEL, OWN_LABEL = 0.0, 1.0, 2.0
@@ -35,21 +35,27 @@ class Outcome(IntEnum):
 
 
 @kernel
-def gather(fields: Floats, order: Ints) -> Floats:
+def gather(fields: Floats, order: Ints, width: int) -> Floats:
     """Make events of the rows that `fields`, of shape (fields, rows), holds. In `order`, ~i is row i's own label."""
-    events = np.empty((len(order), len(fields)))
+    events = np.empty((len(order), width))
     for i, row in enumerate(order):
         for field in range(len(fields)):
             events[i, field] = fields[field, np.uint64(max(row, ~row))]
-        if row < 0:
-            events[i, KIND] = OWN_LABEL
+        for field in range(len(fields), width):
+            events[i, field] = np.nan
+        events[i, KIND] = OWN_LABEL if row < 0 else events[i, KIND]
     return events
 
 
 def with_own_labels(fields: Floats) -> Floats:
     """Make events of rows in arrival order: each prediction, and then its label if it has one."""
     order = np.arange(fields.shape[1])
-    labelled = ~np.isnan(fields[LABEL]) & (fields[KIND] == PREDICTION)
+    labelled = ~np.isnan(fields[LABEL])
     if labelled.any():
         order = np.column_stack([order, ~order])[np.column_stack([np.ones_like(labelled), labelled])]
-    return gather(fields, order)
+    return gather(fields, order, len(fields))
+
+
+def given_labels(fields: Floats) -> Ints:
+    """Return the lone labels that are not null: those that are known, and those that could not be read."""
+    return np.flatnonzero(~np.isnan(fields[LABEL]) | (fields[FAULT] == LABEL))

@@ -20,7 +20,15 @@ def kernel(function: Function) -> Function:
 
     Division by zero gives infinity or NaN, as in NumPy.
     """
-    return cast(Function, numba.njit(cache=True, error_model="numpy")(function))
+    return cast(Function, numba.njit(cache=True, error_model="numpy", _nrt=True)(function))
+
+
+def scan(function: Function) -> Function:
+    """Compile a kernel that makes no array and returns none, so that it need not count references.
+
+    Its caller allocates the outputs. That halves the cost of a call, and of a helper that takes arrays.
+    """
+    return cast(Function, numba.njit(cache=True, error_model="numpy", _nrt=False)(function))
 
 
 def inline(function: Function) -> Function:

@@ -5,13 +5,13 @@ Keys are stored with the state, so the values that this module returns must neve
 
 import numpy as np
 
-from cpmon.engine.jit import Array, Floats, Ints, kernel
+from cpmon.engine.jit import Array, Floats, Ints, kernel, scan
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _TO_52_BITS = np.uint64(12)
 
 
-@kernel
+@scan
 def mix(bits: np.uint64) -> np.uint64:
     """Scramble 64 bits, one to one, with the constants of SplitMix64."""
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -19,7 +19,7 @@ def mix(bits: np.uint64) -> np.uint64:
     return bits ^ (bits >> np.uint64(31))
 
 
-@kernel
+@scan
 def key_of(text: bytes | Array, start: int, stop: int) -> tuple[float, float]:
     """Hash `text[start:stop]` to 104 bits, held exactly by two floats."""
     first = np.uint64(stop - start) * _GOLDEN
@@ -44,8 +44,24 @@ def keys_of(text: Array, lengths: Ints) -> Floats:
     return keys
 
 
-@kernel
+@scan
 def uniform(seed: int, row: int) -> float:
     """Return a number in (0, 1) that depends on the seed and the row alone, and so not on any cut."""
     bits = mix(mix(np.uint64(seed) + _GOLDEN) + np.uint64(row) * _GOLDEN)
     return (float(bits >> _TO_52_BITS) + 0.5) / 2.0**52
+
+
+@kernel
+def uniforms(seed: int, rows: Ints) -> Floats:
+    """Return `uniform` of each row."""
+    draws = np.empty(len(rows))
+    for i, row in enumerate(rows):
+        draws[i] = uniform(seed, row)
+    return draws
+
+
+@scan
+def digest(value: float, field: int) -> np.uint64:
+    """Hash one field; the sum over fields hashes a row. All NaN are alike, and so are 0 and -0."""
+    bits = np.uint64(1) if np.isnan(value) else np.float64(value + 0.0).view(np.uint64)
+    return mix(bits + np.uint64(field) * _GOLDEN)

@@ -10,6 +10,7 @@ from cpmon.engine.state import Stateful
 
 SCRATCH = 0
 """The slot of predictions that no label can find. It is written to and never kept."""
+_STEP = 65_536
 
 
 class Column:
@@ -30,6 +31,8 @@ class Pending(Stateful):
     def __init__(self, capacity: int = 1) -> None:
         self._columns: dict[str, Column] = {}
         self.capacity = capacity
+        self.used: int | None = None
+        """If set, only so many slots are exported."""
 
     def column(self, name: str, width: int | None = None, dtype: DTypeLike = np.float64) -> Column:
         """Return the column of this name, declaring it on first use."""
@@ -45,7 +48,7 @@ class Pending(Stateful):
         self.capacity = capacity
 
     def export(self) -> dict[str, Any]:
-        return {name: column.values for name, column in self._columns.items()}
+        return {name: column.values[: self.used] for name, column in self._columns.items()}
 
     def restore(self, saved: dict[str, Any]) -> None:
         for name, values in saved.items():
@@ -54,8 +57,15 @@ class Pending(Stateful):
 
 
 def compacted(values: Array, keep: Ints, capacity: int) -> Array:
-    """Return an array of `capacity` rows that starts with the rows `keep`."""
-    moved = np.zeros((capacity, *values.shape[1:]), values.dtype)
-    # With a mode that cannot raise, `take` writes straight to `out` and needs no buffer.
-    values.take(keep, axis=0, out=moved[: len(keep)], mode="clip")
-    return moved
+    """Return an array of `capacity` rows that starts with the rows `keep`, which ascend. `values` is used up.
+
+    It lies in a longer array whose untouched pages take no memory, so that rows can mostly move in place.
+    """
+    whole = values.base if isinstance(values.base, np.ndarray) and values.base.ndim == values.ndim else values
+    if not capacity <= len(whole) <= 8 * capacity or whole.dtype != values.dtype or not whole.flags.writeable:
+        whole = np.zeros((2 * capacity, *values.shape[1:]), values.dtype)
+    for start in range(0, len(keep), _STEP):
+        rows = keep[start : start + _STEP]
+        if whole is not values.base or rows[-1] != start + len(rows) - 1:
+            whole[start : start + len(rows)] = values.take(rows, axis=0)
+    return whole[:capacity]

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, kernel, reduction
+from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, reduction, scan
 from cpmon.engine.sets import HIGH, LOW, SCALE, covers, within
 
 RANK_TOLERANCE = 1e-9
@@ -18,7 +18,7 @@ WEIGHT_TOLERANCE = 1e-12
 HEAVIEST = 1e290
 """A calibration weight is cut here, so that sums stay finite."""
 REACH = 4096
-"""A window can be looked up until this many scores have entered after it. No block is longer."""
+"""A window can be looked up until this many scores have entered after it. No block with p-values is longer."""
 
 CURSOR = np.dtype(
     [
@@ -54,12 +54,12 @@ def scores_needed(level: Fraction) -> int:
     return math.ceil(1 / level) - 1
 
 
-@kernel
+@scan
 def _p_value(at_least: int, size: int) -> float:
     return (1 + at_least - RANK_TOLERANCE) / (size + 1)
 
 
-@kernel
+@scan
 def rank(size: int, level: float) -> int:
     """Return ceil((size + 1) * (1 - level)), forgiving rounding errors in a computed level."""
     missed = int((size + 1) * min(max(level, 0.0), 1.0) + 0.5)
@@ -72,7 +72,7 @@ def order_statistic(ordered: Floats, size: int, k: int) -> float:
     return np.inf if k > size else -np.inf if k <= 0 else float(ordered[k - 1])
 
 
-@inline
+@scan
 def _count_below(ordered: Floats, size: int, value: float, or_equal: bool) -> int:
     """Bisect without branches, since a score's rank cannot be predicted."""
     low = 0
@@ -84,7 +84,7 @@ def _count_below(ordered: Floats, size: int, value: float, or_equal: bool) -> in
     return low
 
 
-@inline
+@scan
 def _move(values: Array, source: int, target: int) -> None:
     """Close the gap at `source` and open one at `target`. Unsigned indices let the loops be vectorised."""
     one = np.uint64(1)
@@ -94,7 +94,7 @@ def _move(values: Array, source: int, target: int) -> None:
         values[np.uint64(source) - step] = values[np.uint64(source) - step - one]
 
 
-@inline
+@scan
 def slide(ordered: Floats, size: int, full: bool, leaving: float, entering: float) -> tuple[int, int]:
     """Put `entering` among `size` sorted scores, in place of `leaving` if they are full.
 
@@ -108,7 +108,7 @@ def slide(ordered: Floats, size: int, full: bool, leaving: float, entering: floa
     return source, target
 
 
-@kernel
+@scan
 def _covering(scores: Floats, low: float, high: float, scale: float, label: float) -> int:
     count = 0
     for j in range(len(scores)):
@@ -134,7 +134,7 @@ def _mass(weights: Floats, fade: Floats) -> float:
     return mass
 
 
-@inline
+@scan
 def _remix(weights: Floats, basis: Floats, mix: Floats, i: int) -> None:
     for j in range(len(basis)):
         weights[j] = 0.0
@@ -142,7 +142,7 @@ def _remix(weights: Floats, basis: Floats, mix: Floats, i: int) -> None:
             weights[j] += basis[j, r] * mix[i, r]
 
 
-@kernel
+@scan
 def p_values(
     cursors: Array,
     tape: Floats,
@@ -152,8 +152,9 @@ def p_values(
     fit: Floats,
     score: Floats,
     weighting: tuple[Floats, Ints, Floats, Floats, Floats, Floats] | None,
-) -> Floats:
-    """Return each label's p-value in the window as it was at issue, and NaN at predictions.
+    result: Floats,
+) -> None:
+    """Write each label's p-value in the window as it was at issue, and NaN at predictions.
 
     It counts the scores whose set would have held the label, so it agrees with the issued bounds even where
     rounding parts them from the score. If that window is gone, today's is used, and the result is moved
@@ -161,7 +162,6 @@ def p_values(
     """
     cursor = cursors[0]
     count, offset, classify = cursor["count"], cursor["offset"], cursor["classify"]
-    result = np.empty(len(slot))
     for i in range(len(slot)):
         issue = issues[slot[i]]
         if np.isnan(label[i]):
@@ -199,10 +199,9 @@ def p_values(
         if cursor["slides"]:
             tape[count - offset] = score[i]
             count += 1
-    return result
 
 
-@kernel
+@scan
 def thresholds(
     cursors: Array,
     tape: Floats,
@@ -213,17 +212,18 @@ def thresholds(
     level: Floats,
     wanted: Bools,
     weighting: tuple[Floats, Ints, Floats, Floats, Floats, Floats] | None,
-) -> tuple[Floats, bool]:
-    """Advance the window, and return the threshold of each prediction and whether no level was NaN.
+    tail: Floats,
+    result: Floats,
+) -> bool:
+    """Advance the window, write the threshold of each prediction, and return whether no level was NaN.
 
     An empty `level` means the cursor's exact one. An empty `wanted` means all; the others get NaN.
     """
     cursor = cursors[0]
     offset, capacity = cursor["offset"], cursor["capacity"]
-    result, usable = np.empty(len(slot)), True
+    usable = True
     # tail[j] is the weight of the j largest scores. It is summed only as far as a level asks.
-    tail = np.empty(1 if weighting is None else len(ordered) + 1)
-    tail[0], summed, mass = 0.0, -1, 0.0
+    summed, mass = -1, 0.0
     exact_size = exact_rank = -1
     for i in range(len(slot)):
         count, result[i] = cursor["count"], np.nan
@@ -267,4 +267,4 @@ def thresholds(
             result[i] = order_statistic(ordered, size, exact_rank)
         if len(issues):
             issues[slot[i]]["level"], issues[slot[i]]["threshold"] = asked, result[i]
-    return result, usable
+    return usable

@@ -9,7 +9,7 @@ An issued set is a row of cells: two bounds, or a bit per class with 32 to a cel
 
 import numpy as np
 
-from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, kernel
+from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, kernel, scan
 
 LOW, HIGH, SCALE = range(3)
 CLASSES_PER_CELL = 32
@@ -28,7 +28,7 @@ def interval_fit(low: Floats, high: Floats, scale: Floats) -> Floats:
     return fit
 
 
-@kernel
+@scan
 def within(low: float, high: float, scale: float, threshold: float, label: float) -> bool:
     """Whether the interval holds the label, with the same rounding as the bounds that are issued."""
     return (low - threshold * scale <= label) & (label <= high + threshold * scale)
@@ -56,13 +56,13 @@ def least_threshold(fit: Floats, i: int, classify: bool) -> float:
     return least
 
 
-@kernel
-def label_scores(fit: Floats, label: Floats, classify: bool) -> tuple[Floats, bool]:
-    """Return the score of each label, with NaN at predictions, and whether every fit is usable.
+@scan
+def label_scores(fit: Floats, label: Floats, classify: bool, scores: Floats) -> bool:
+    """Write the score of each label, with NaN at predictions, and return whether every fit is usable.
 
     A label that is none of the classes scores infinity.
     """
-    scores, usable = np.empty(len(label)), True
+    usable = True
     for i, y in enumerate(label):
         if classify:
             for k in range(fit.shape[1]):
@@ -72,22 +72,26 @@ def label_scores(fit: Floats, label: Floats, classify: bool) -> tuple[Floats, bo
             low, high, scale = fit[i, LOW], fit[i, HIGH], fit[i, SCALE]
             usable &= np.isfinite(low) & np.isfinite(high) & (0 < scale < np.inf)
             scores[i] = np.nan if np.isnan(y) else max(low - y, y - high) / scale
-    return scores, usable
+    return usable
 
 
-@kernel
-def as_issued(fresh: Floats, is_label: Bools, slot: Ints, kept: Floats) -> Floats:
-    """Keep each prediction's fit, and return the fits with the kept one at each label."""
-    fit = np.empty_like(fresh)
+@scan
+def _recall(fresh: Floats, is_label: Bools, slot: Ints, kept: Floats, fit: Floats) -> None:
     for i in range(len(fit)):
         for j in range(fit.shape[1]):
             if not is_label[i]:
                 kept[slot[i], j] = fresh[i, j]
             fit[i, j] = kept[slot[i], j]
+
+
+def as_issued(fresh: Floats, is_label: Bools, slot: Ints, kept: Floats) -> Floats:
+    """Keep each prediction's fit, and return the fits with the kept one at each label."""
+    fit = np.empty(fresh.shape)
+    _recall(fresh, is_label, slot, kept, fit)
     return fit
 
 
-@inline
+@scan
 def write_set(fit: Floats, i: int, threshold: float, classify: bool, out: Floats, row: int, at: int) -> float:
     """Write the set of event i to the cells from `out[row, at]` on, and return its size."""
     if not classify:
@@ -105,7 +109,7 @@ def write_set(fit: Floats, i: int, threshold: float, classify: bool, out: Floats
     return np.inf if threshold == np.inf else float(size)
 
 
-@inline
+@scan
 def holds(sets: Floats, row: int, at: int, label: float, classify: bool) -> bool:
     """Whether the set in the cells from `sets[row, at]` on holds the label."""
     if not classify:
@@ -114,7 +118,7 @@ def holds(sets: Floats, row: int, at: int, label: float, classify: bool) -> bool
     return k >= 0 and (int(sets[row, at + k // CLASSES_PER_CELL]) >> (k % CLASSES_PER_CELL)) & 1 == 1
 
 
-@inline
+@scan
 def size_of(sets: Floats, row: int, at: int, cells: int, classify: bool) -> float:
     if not classify:
         return float(sets[row, at + 1] - sets[row, at]) if sets[row, at + 1] > sets[row, at] else 0.0
@@ -127,17 +131,38 @@ def size_of(sets: Floats, row: int, at: int, cells: int, classify: bool) -> floa
     return float(size)
 
 
+@scan
+def unite(sets: Floats, row: int, at: int, other: Floats, other_row: int, start: int, classify: bool) -> None:
+    """Widen the set at `sets[row, at:]` until it holds the one at `other[other_row, start:]`."""
+    if classify:
+        for cell in range(other.shape[1] - start):
+            sets[row, at + cell] = int(sets[row, at + cell]) | int(other[other_row, start + cell])
+    elif other[other_row, start] <= other[other_row, start + 1]:
+        empty = sets[row, at] > sets[row, at + 1]
+        sets[row, at] = min(np.inf if empty else sets[row, at], other[other_row, start])
+        sets[row, at + 1] = max(-np.inf if empty else sets[row, at + 1], other[other_row, start + 1])
+
+
 @kernel
-def members(sets: Floats, classes: int) -> tuple[Array, Ints]:
+def covered(sets: Floats, at: int, label: Floats, classify: bool) -> Floats:
+    """Return 1 where a set holds its label, 0 where it does not, and NaN where either is missing."""
+    hits = np.empty(len(label))
+    for row, y in enumerate(label):
+        hits[row] = np.nan if np.isnan(y) or np.isnan(sets[row, at]) else holds(sets, row, at, y, classify)
+    return hits
+
+
+@kernel
+def members(sets: Floats, at: int, classes: int) -> tuple[Array, Ints]:
     """Return the classes of all sets laid end to end, and the size of each. A row of NaN has none."""
     sizes = np.zeros(len(sets), np.int64)
     listed = np.empty(len(sets) * classes + 1, np.uint32)
     count = 0
     for row in range(len(sets)):
-        if not np.isnan(sets[row, 0]):
+        if not np.isnan(sets[row, at]):
             start = count
             for k in range(classes):
                 listed[count] = k
-                count += holds(sets, row, 0, float(k), True)
+                count += holds(sets, row, at, float(k), True)
             sizes[row] = count - start
     return listed[:count], sizes

@@ -4,6 +4,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from cpmon.errors import PluginError
+
+_PLAIN = (np.ndarray, int, float, str, type(None), np.generic)
+
 
 class Stateful:
     """An object whose changing attributes are named in `state`.
@@ -16,7 +20,12 @@ class Stateful:
 
     def export(self) -> dict[str, Any]:
         """Return the state. Its arrays are the live ones: see `duplicate`."""
-        return {name: _export(getattr(self, name)) for name in self.state}
+        try:
+            return {name: _export(getattr(self, name)) for name in self.state}
+        except (TypeError, AttributeError) as error:
+            raise PluginError(
+                f"the state of {getattr(self, 'name', self)!r} cannot be kept: {error}"
+            ) from error
 
     def restore(self, saved: dict[str, Any]) -> None:
         """Take over what `export` returned."""
@@ -34,13 +43,15 @@ def duplicate(tree: Any) -> Any:
 
 
 def _export(value: Any) -> Any:
+    if isinstance(value, _PLAIN):
+        return value
     if isinstance(value, Stateful):
         return value.export()
     if isinstance(value, dict):
         return {key: _export(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_export(item) for item in value]
-    return value
+    raise TypeError(f"it holds a {type(value).__name__}, where only arrays and JSON values may be")
 
 
 def _restore(current: Any, saved: Any) -> Any:

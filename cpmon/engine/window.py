@@ -30,7 +30,7 @@ class Weights(NamedTuple):
     mix: Floats | None = None
     """Shape (events, r). With `calibration` of shape (n, r), event i weighs the window by calibration @ mix[i].
 
-    Such a block must hold predictions only, or a single label: see `Plugin.span`.
+    If the window slides, such a block must hold predictions only, or a single label: see `Plugin.span`.
     """
     decay: float = 1.0
     """A score's weight is multiplied by this when it enters the window, and each time that another does."""
@@ -61,7 +61,7 @@ class Window(Stateful):
         self._reset_caches()
 
     def _reset_caches(self) -> None:
-        self._room, self._fade, self._decay = 0, np.zeros(0), 1.0
+        self._room, self._fade, self._decay, self._tail = 0, np.zeros(0), 1.0, np.zeros(1)
         self.constant_level: Fraction | None = None
 
     @property
@@ -124,22 +124,17 @@ class Window(Stateful):
                 basis = weights.calibration
         if len(self._fade) != len(self._ordered) or weights.decay != self._decay:
             self._fade = weights.decay ** np.arange(len(self._ordered), 0.0, -1.0)
-            self._decay = weights.decay
+            self._decay, self._tail = weights.decay, np.zeros(len(self._ordered) + 1)
         mix = _NO_MATRIX if weights.mix is None else weights.mix
         return self._weights, self._arrival, self._fade, weights.test, basis, mix
 
     def p_values(self, block: Block, fit: Floats, score: Floats, weighting: Any) -> Floats:
         assert self._issues is not None
-        return quantiles.p_values(
-            self._cursor,
-            self._tape,
-            self._issues.values,
-            block.slot,
-            block.label,
-            fit,
-            score,
-            weighting,
+        result, issues = np.empty(len(score)), self._issues.values
+        quantiles.p_values(
+            self._cursor, self._tape, issues, block.slot, block.label, fit, score, weighting, result
         )
+        return result
 
     def advance(
         self, block: Block, score: Floats, level: Fraction | Floats, weighting: Any, wanted: Bools | None
@@ -151,7 +146,8 @@ class Window(Stateful):
                 self._cursor["numerator"], self._cursor["denominator"], self._cursor["above"] = exact
                 self.constant_level = level
             level = _NO_LEVELS
-        return quantiles.thresholds(
+        result = np.empty(len(score))
+        return result, quantiles.thresholds(
             self._cursor,
             self._tape,
             self._ordered,
@@ -161,6 +157,8 @@ class Window(Stateful):
             level,
             _ALL_ROWS if wanted is None else wanted,
             weighting,
+            self._tail,
+            result,
         )
 
     def _make_room(self, events: int) -> None:

@@ -1,5 +1,6 @@
 """A classifier's classes, and which of them a label or a served set names."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 from cpmon.engine.sets import CLASSES_PER_CELL, cell_count
@@ -16,7 +17,7 @@ _OPPOSITES = {"1": "0", "true": "false", "yes": "no", "positive": "negative"}
 
 def _plain(name: str) -> str:
     """Spell a name so that case, spaces, and 1, 1.0 and true make no difference."""
-    name = name.strip().casefold()
+    name = unicodedata.normalize("NFKC", name).strip().casefold()
     if name in ("true", "false"):
         return str(int(name == "true"))
     try:
@@ -35,7 +36,10 @@ class Classes(Stateful):
     state = ("names", "kind")
 
     def __init__(self, names: Sequence[str], kind: str = "listed") -> None:
-        """`kind` is listed, growing, binary (the second has a probability) or rest (the first is all else)."""
+        """`kind` is listed, growing, or one of a lone probability's, where that is the second class's.
+
+        The first is then named (binary), stands for all else (rest), or awaits its name from a label (open).
+        """
         if len(names) > MAX_CLASSES:
             raise InputError(f"{len(names):,} classes are more than the limit of {MAX_CLASSES:,}")
         self.names, self.kind = list(names), kind
@@ -57,11 +61,15 @@ class Classes(Stateful):
             return cls([opposites[positive.casefold()], positive], "binary")
         if len(others) == 1 and not flags:
             return cls([*others.values(), positive], "binary")
-        return cls([f"not_{positive}", positive], "rest")
+        return cls([f"not_{positive}", positive], "rest" if others else "open")
+
+    @property
+    def most(self) -> int:
+        return MAX_AUDITED_CLASSES if self.kind == "growing" else len(self.names)
 
     @property
     def cells(self) -> int:
-        return cell_count(True, MAX_AUDITED_CLASSES if self.kind == "growing" else len(self.names))
+        return cell_count(True, self.most)
 
     def index(self, label: str | None) -> float:
         """Return the label's class: NaN for null, and -1 for none of them."""
@@ -78,11 +86,15 @@ class Classes(Stateful):
                 raise InputError(
                     f"sets and labels name more than {MAX_AUDITED_CLASSES:,} classes, which is the limit"
                 )
+            self._exact[label.strip()] = self._loose[plain] = len(self.names)
             self.names.append(label.strip())
             return len(self.names) - 1
         # A binary model's labels may be flags for the class that has the probability.
         if self.kind != "listed" and plain in ("0", "1") and _plain(self.names[1]) not in ("0", "1"):
             return int(plain)
+        if self.kind == "open":
+            self.names[0], self.kind, self._exact = label.strip(), "binary", {}
+            return 0
         return 0 if self.kind == "rest" else -1
 
     def bits(self, text: str | None) -> list[float]:

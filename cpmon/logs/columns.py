@@ -10,9 +10,13 @@ from cpmon.errors import InputError
 from cpmon.logs import cells
 from cpmon.logs.classes import Classes
 
-ROLES = ("id", "prediction", "lower", "upper", "set", "label", "timestamp", "label_timestamp")
-"""The columns that a setting of the same name can rename."""
+ROLES = (
+    *("prediction", "lower", "upper", "set", "label", "timestamp", "label_timestamp"),
+    *("label_probability", "model_version", "by", "segment"),
+)
+"""The columns that a setting of the same name can name, beside the id."""
 MAX_FEATURES = 5000
+ID_SEPARATOR = "\x1f"
 
 
 def _plain(name: str) -> str:
@@ -41,13 +45,32 @@ class Header:
 
     def role(self, role: str) -> str | None:
         """Return the column that plays one of the `ROLES`, or else the column of that name."""
-        return self.find(getattr(self._config, role) if role in ROLES else role)
+        name = getattr(self._config, role) if role in ROLES else role
+        return None if name is None else self.find(name)
+
+    def ids(self, purpose: str | None = None) -> list[str]:
+        """Return the columns that make up the id. They may all be absent, unless they are needed for a purpose."""
+        found = [column for name in self._config.id if (column := self.find(name))]
+        if len(found) < len(self._config.id) and (found or purpose):
+            missing = next(name for name in self._config.id if not self.find(name))
+            raise InputError(
+                f"no column {missing!r} ({purpose or 'a part of the id'}); {self.listing()}. Name it with --id or id="
+            )
+        return found
+
+    def known(self) -> set[str | None]:
+        """Return the columns that have a role."""
+        return {*map(self.role, ROLES), *map(self.find, self._config.id)}
 
     def require(self, role: str, purpose: str = "") -> str:
         if (found := self.role(role)) is not None:
             return found
         name = getattr(self._config, role) if role in ROLES else role
-        remedy = f"Name it with --{role} or {role}=" if role in ROLES else "Add it, with nulls if need be"
+        remedy = (
+            f"Name it with --{role.replace('_', '-')} or {role}="
+            if role in ROLES
+            else "Add it, with nulls if need be"
+        )
         raise InputError(
             f"no column {name!r}{f' ({purpose})' if purpose else ''}; {self.listing()}. {remedy}"
         )
@@ -55,7 +78,7 @@ class Header:
     def check_renamed(self, *roles: str) -> None:
         """Refuse rows without a column that the user has named: it must be a slip."""
         for role in roles:
-            if getattr(self._config, role) != role:
+            if getattr(self._config, role) not in (role, None):
                 self.require(role)
 
     def listing(self) -> str:
@@ -64,7 +87,7 @@ class Header:
 
     def probabilities(self) -> dict[str, str]:
         """Return the probability column of each class."""
-        prefix, taken = _plain(self._config.probabilities), {self.role(role) for role in ROLES}
+        prefix, taken = _plain(self._config.probabilities), self.known()
         found = [name for name in self.names if _plain(name).startswith(prefix) and name not in taken]
         return {name.strip()[len(prefix) :].strip() or name.strip(): name for name in found}
 
@@ -79,12 +102,20 @@ class Header:
                 raise InputError(f"{exact!r} cannot be a feature, since it is not known at the prediction")
             if not matches and pattern not in Config.model_fields["features"].default:
                 raise InputError(f"no column matches the feature {pattern!r}; {self.listing()}")
-            found |= matches - taken if exact else matches - {self.role(role) for role in ROLES}
+            found |= matches if exact else matches - (self.known() - {self.role("by"), self.role("segment")})
         if len(found) > MAX_FEATURES:
             raise InputError(
                 f"{len(found):,} features are more than the limit of {MAX_FEATURES:,}; name fewer"
             )
         return sorted((name.strip() for name in found), key=_plain)
+
+
+def joined_id(frame: pl.DataFrame, columns: list[str], separator: str) -> pl.Series:
+    """Return the id that these columns make up. It is null where any of them is."""
+    if len(columns) == 1:
+        return frame[columns[0]]
+    parts = [cells.texts(frame[name]).str.strip_chars() for name in columns]
+    return pl.select(pl.concat_str(parts, separator=separator)).to_series()
 
 
 def discover(frame: pl.DataFrame, config: Config) -> tuple[Classes | None, bool]:

@@ -1,14 +1,29 @@
 """Where each of a model's columns goes in an event. It is fixed by the first rows that a monitor sees."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from cpmon.config import Config
+from cpmon.engine.admission import GIVEN, OPTIONAL
 from cpmon.engine.block import LOGGED
-from cpmon.engine.events import FAULT, KEY, KIND, LABEL, LABEL_TIME, LONE_LABEL, PREDICTION, TIME, VALUES
+from cpmon.engine.events import (
+    FAULT,
+    GROUP,
+    KEY,
+    KIND,
+    LABEL,
+    LABEL_CHANCE,
+    LABEL_TIME,
+    LONE_LABEL,
+    PREDICTION,
+    TIME,
+    VALUES,
+    VERSION,
+)
 from cpmon.engine.jit import Floats
 from cpmon.engine.ledger import Shape
 from cpmon.engine.state import Stateful
@@ -17,17 +32,29 @@ from cpmon.kinds import Need, Schema
 from cpmon.logs import cells
 from cpmon.logs.cells import NAN, Cells
 from cpmon.logs.classes import Classes
-from cpmon.logs.columns import ROLES, Header
+from cpmon.logs.columns import ID_SEPARATOR, Header, joined_id
+from cpmon.logs.vocabulary import Vocabulary
+from cpmon.regime.audit import Scope
 
 _LARGEST = float(np.finfo(np.float64).max)
 _ROUNDING = 1e-6
 """How far outside 0 to 1 a probability may lie."""
+_VOTES = 20
+MAX_VERSIONS = 100_000
+"""How many versions a monitor can meet in its life."""
+_OPTIONAL = {
+    LABEL: "label",
+    TIME: "timestamp",
+    LABEL_TIME: "label_timestamp",
+    LABEL_CHANCE: "label_probability",
+    VERSION: "model_version",
+}
 
 
 class Layout(Stateful):
     """Reads frames into fields: arrays of shape (fields, rows) that `events.gather` turns into events."""
 
-    state = ("classes", "categorical")
+    state = ("classes", "votes", "groups", "versions", "segments")
 
     def __init__(
         self,
@@ -40,25 +67,68 @@ class Layout(Stateful):
     ) -> None:
         self.config, self.schema, self.classes, self.forecasts = config, schema, classes, forecasts
         self.needs, self.features = list(needs), list(features)
-        self.categorical: list[bool | None] = [None] * len(features)
-        """Whether each feature holds categories. It is settled by the first values that the feature has."""
+        self.votes = np.zeros((len(features), 2), np.int64)
+        """How many of each feature's first values were numbers, and how many were other text."""
 
         self.outputs = (len(classes.names) if classes else 1) * forecasts
         self.cells = classes.cells if classes else 2
         self.logged_at = VALUES + self.outputs
         self.needs_at = self.logged_at + self.cells
-        self.features_at = self.needs_at + len(needs)
+        self.segment_at = self.needs_at + len(needs)
+        self.features_at = self.segment_at + (config.segment is not None)
         self.width = self.features_at + len(features)
-        self.indices = {need.name: LOGGED + self.cells + place for place, need in enumerate(needs)}
+        names = [need.name for need in needs] + ["segment"] * (config.segment is not None)
+        self.indices = {name: place for place, name in enumerate(names, LOGGED + self.cells)}
+
+        self.derived = {field: need for field, need in enumerate(needs, self.needs_at) if need.derive}
+
+        self.groups, self.versions, self.segments = Vocabulary(), Vocabulary(), Vocabulary()
+        self.routed = config.by is not None
+        """Whether rows may name a group or a version."""
+
+    @property
+    def categorical(self) -> list[bool]:
+        return [bool(text > numbers) for numbers, text in self.votes]
+
+    def settled(self, feature: int) -> bool:
+        """Whether enough values have come to say if a feature is a number or a category."""
+        return bool(self.votes[feature].sum() >= _VOTES)
+
+    def scope(self, watches_logged: bool) -> Scope:
+        classes = self.classes.most if self.classes else 0
+        segments = self.config.max_segments + 1 if self.config.segment else 0
+        return Scope(
+            classes, self.cells, segments, self.indices.get("segment", -1), self.forecasts, watches_logged
+        )
+
+    def code(self, field: int, text: str | None) -> float:
+        """Return the code of a group, version or segment."""
+        if field >= VALUES:
+            return self.segments.code(text or "", self.config.max_segments)
+        if text is None or not text.strip():
+            return 0
+        self.routed = True
+        names, most = (
+            (self.groups, self.config.max_groups) if field == GROUP else (self.versions, MAX_VERSIONS)
+        )
+        if not (code := names.code(text, most)):
+            column, remedy = (
+                (self.config.by, "raise max_groups")
+                if field == GROUP
+                else (self.config.model_version, "name another")
+            )
+            raise InputError(f"the column {column!r} has more than {most:,} values; {remedy}")
+        return code
 
     def shape(self) -> Shape:
-        limits = np.tile([-np.inf, np.inf, 1.0], (self.width, 1))
-        limits[VALUES : self.logged_at] = (
+        limits = np.tile([-np.inf, np.inf, 1.0, 1.0], (self.width, 1))
+        limits[LABEL, :OPTIONAL], limits[LABEL_CHANCE, :OPTIONAL] = (-_LARGEST, _LARGEST), (0, 1)
+        limits[VALUES : self.logged_at, :GIVEN] = (
             (-_ROUNDING, 1 + _ROUNDING, 0) if self.classes else (-_LARGEST, _LARGEST, 0)
         )
-        limits[self.logged_at : self.needs_at, 2] = self.forecasts
+        limits[self.logged_at : self.needs_at, OPTIONAL] = self.forecasts
         for field, need in enumerate(self.needs, self.needs_at):
-            limits[field] = need.low, need.high, need.optional
+            limits[field] = need.low, need.high, need.optional, need.derive is None
         return Shape(self.classes is not None, self.outputs, len(self.features), limits)
 
     def reason(self, field: int) -> str:
@@ -71,12 +141,20 @@ class Layout(Stateful):
             return "bad_set" if self.classes else "bad_bounds"
         if field >= VALUES:
             return "bad_probability" if self.classes else "bad_prediction"
-        return {KEY: "no_id", LABEL: "bad_label"}.get(field, "bad_timestamp")
+        return {
+            KEY: "no_id",
+            KEY + 1: "repeats_calibration",
+            LABEL: "bad_label",
+            LABEL_CHANCE: "bad_label_probability",
+        }.get(field, "bad_timestamp")
 
     def sources(self, header: Header) -> dict[int, str]:
         """Return the column behind each field that comes straight from one, or refuse rows of another shape."""
-        roles = {LABEL: "label", TIME: "timestamp", LABEL_TIME: "label_timestamp"}
-        found = {field: column for field, role in roles.items() if (column := header.role(role))}
+        found = {field: column for field, role in _OPTIONAL.items() if (column := header.role(role))}
+        if self.config.by:
+            found[GROUP] = header.require("by", "its values are monitored apart")
+        if self.config.segment:
+            found[self.segment_at] = header.require("segment", "coverage is reported for its values")
         if self.classes and self.forecasts:
             found |= self._probabilities(header, self.classes)
         elif self.forecasts and Header(self.schema.available, self.config).role("prediction"):
@@ -112,12 +190,10 @@ class Layout(Stateful):
         header = Header(frame.columns, self.config)
         sources = self.sources(header)
         derived = self._derive(frame)
-        fields = self._blank(frame, header, PREDICTION, {*sources, *derived})
+        fields = self._blank(frame, header, PREDICTION, {*sources, *derived}, self.width)
         for field, column in derived.items():
             fields[field] = column
-        for field, name in sources.items():
-            _put(fields, field, self._cells(field, frame[name]))
-
+        self._fill(fields, frame, sources)
         if not self.classes and self.logged_at in sources:
             self._open_bounds(fields, [frame[sources[self.logged_at + side]] for side in (0, 1)])
         if self.forecasts and VALUES not in sources:
@@ -128,46 +204,75 @@ class Layout(Stateful):
         return fields
 
     def read_labels(self, frame: pl.DataFrame) -> Floats:
-        """Return the fields of labels that come apart from their predictions. Null labels are left in."""
+        """Return the fields of labels that come apart from their predictions. They stop before the values."""
         header = Header(frame.columns, self.config)
-        header.require("id", "it joins a label to its prediction")
-        label = self._cells(LABEL, frame[header.require("label")])
-        fields = self._blank(frame, header, LONE_LABEL, {LABEL})
-        _put(fields, LABEL, label)
-        if time := header.role("label_timestamp") or header.role("timestamp"):
-            _put(fields, LABEL_TIME, cells.times(frame[time]))
+        header.ids("it joins a label to its prediction")
+        time = header.role("label_timestamp") or header.role("timestamp")
+        found = {LABEL_TIME: time, LABEL_CHANCE: header.role("label_probability"), GROUP: header.role("by")}
+        sources = {LABEL: header.require("label")} | {field: name for field, name in found.items() if name}
+        fields = self._blank(frame, header, LONE_LABEL, set(sources), VALUES)
+        self._fill(fields, frame, sources)
         return fields
 
     def unused(self, header: Header) -> list[str]:
         """Return the columns that have no meaning to this monitor."""
-        used = {
-            *self.sources(header).values(),
-            *map(header.role, ROLES),
-            *map(header.find, self.schema.features),
-        }
+        used = {*self.sources(header).values(), *header.known(), *map(header.find, self.schema.features)}
         return [name for name in header.names if name not in used]
 
-    def _blank(self, frame: pl.DataFrame, header: Header, kind: float, filled: set[int]) -> Floats:
-        fields = np.empty((self.width, len(frame)))
+    def _blank(
+        self, frame: pl.DataFrame, header: Header, kind: float, filled: set[int], width: int
+    ) -> Floats:
+        fields = np.empty((width, len(frame)))
         fields[KIND], fields[FAULT] = kind, 0
-        ids = header.role("id")
-        fields[KEY : KEY + 2] = cells.keys(frame[ids]).T if ids else NAN
-        fields[[field for field in range(LABEL, self.width) if field not in filled]] = NAN
+        ids = header.ids()
+        fields[KEY : KEY + 2] = cells.keys(joined_id(frame, ids, ID_SEPARATOR)).T if ids else NAN
+        for field in set(range(GROUP, width)) - filled:
+            fields[field] = NAN
         return fields
+
+    def _fill(self, fields: Floats, frame: pl.DataFrame, sources: Mapping[int, str]) -> None:
+        """Read the columns. If one is refused, the names that these rows brought are forgotten."""
+        lists = [each.names for each in (self.groups, self.versions, self.segments, self.classes) if each]
+        known, votes = [len(names) for names in lists], self.votes.copy()
+        try:
+            for field, name in sources.items():
+                _put(fields, field, self._cells(field, frame[name]))
+        except InputError:
+            self.votes = votes
+            for names, count in zip(lists, known, strict=True):
+                del names[count:]
+            raise
+
+    def is_named(self, field: int) -> bool:
+        return field in (GROUP, VERSION) or self.segment_at <= field < self.features_at
 
     def _cells(self, field: int, column: pl.Series) -> Cells:
         if field in (TIME, LABEL_TIME):
             return cells.times(column)
+        if self.is_named(field):
+            return cells.by_value(cells.texts(column).fill_null(""), partial(self.code, field))
         if self.classes and field == LABEL:
             return cells.by_value(column, self.classes.index)
         if self.classes and field == self.logged_at:
             return cells.by_value(column, self.classes.bits, self.cells)
-        if (feature := field - self.features_at) >= 0:
-            if self.categorical[feature] is None:
-                self.categorical[feature] = cells.is_categorical(column)
-            if self.categorical[feature]:
-                return cells.by_value(column, cells.category)
-        return cells.numbers(column)
+        return (
+            cells.numbers(column)
+            if field < self.features_at
+            else self._feature(field - self.features_at, column)
+        )
+
+    def _feature(self, feature: int, column: pl.Series) -> Cells:
+        """Most of the first values decide on the type. Until there are enough, each is taken as what it looks like."""
+        if not self.settled(feature):
+            values, unreadable = cells.numbers(column)
+            text = np.zeros(len(values), np.bool_) if unreadable is None else unreadable
+            if column.dtype in (pl.Categorical, pl.Enum):
+                text = column.is_not_null().to_numpy()
+            self.votes[feature] += np.count_nonzero(~np.isnan(values) & ~text), np.count_nonzero(text)
+            if not self.settled(feature):
+                return Cells(np.where(text, cells.by_value(column, cells.category).values, values))
+        numbers, others = self.votes[feature]
+        return cells.by_value(column, cells.category) if others > numbers else cells.numbers(column)
 
     def _open_bounds(self, fields: Floats, columns: list[pl.Series]) -> None:
         """JSON writers turn infinity into null, so a null bound beside another is open. NaN is a fault."""
@@ -181,9 +286,8 @@ class Layout(Stateful):
     def _derive(self, frame: pl.DataFrame) -> dict[int, Floats]:
         results: dict[Callable[..., Any], Mapping[str, Any]] = {}
         derived = {}
-        for field, need in enumerate(self.needs, self.needs_at):
-            if need.derive is None:
-                continue
+        for field, need in self.derived.items():
+            assert need.derive is not None
             try:
                 if need.derive not in results:
                     results[need.derive] = need.derive(frame)
@@ -193,6 +297,10 @@ class Layout(Stateful):
             except Exception as error:
                 raise PluginError(f"computing {need.name!r} from the rows failed: {error!r}") from error
         return derived
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        super().restore(saved)
+        self.routed |= bool(self.versions.names)
 
 
 def _put(fields: Floats, field: int, read: Cells) -> None:

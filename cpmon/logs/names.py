@@ -5,8 +5,6 @@ from fnmatch import fnmatchcase
 from cpmon.config import Config
 from cpmon.logs.columns import ROLES
 
-_OTHERS = ("model_version", "label_probability", "by", "segments")
-
 
 def plain(name: str) -> str:
     return name.strip().casefold()
@@ -19,13 +17,13 @@ class Names:
         self.prefix = plain(config.probabilities)
         self.patterns = [plain(pattern) for pattern in config.features]
         self._roles: dict[str, set[str]] = {}
-        for role in (*ROLES, *_OTHERS):
-            given = getattr(config, role, role) or ()
+        for role in ("id", *ROLES):
+            given = getattr(config, role) or ()
             self._roles[role] = set(map(plain, [given] if isinstance(given, str) else given))
         self.named = self.of(*self._roles)
         """The columns that play a role."""
         self.times = self.of("timestamp", "label_timestamp")
-        self.keys = self.of("id", "set", "model_version", "by", "segments")
+        self.keys = self.of("id", "set", "model_version", "by", "segment")
         """The columns that hold names, however much these look like numbers."""
 
     def of(self, *roles: str) -> set[str]:

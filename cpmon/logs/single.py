@@ -4,14 +4,16 @@ Whatever is unusual raises one of `UNUSUAL`, and the caller then hands the row t
 """
 
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from cpmon.engine.events import KEY, LABEL, LABEL_TIME, LONE_LABEL, PREDICTION, TIME, VALUES
+from cpmon.engine.keys import key_of
 from cpmon.logs import cells
 from cpmon.logs.cells import NAN
-from cpmon.logs.columns import Header
+from cpmon.logs.columns import ID_SEPARATOR, Header
 from cpmon.logs.layout import Layout
 from cpmon.logs.tables import as_text
 
@@ -37,6 +39,15 @@ def _category(value: Any) -> float:
     return cells.category(as_text(value))
 
 
+def _key(name: Any) -> tuple[float, float]:
+    if type(name) is str and (text := name.strip().encode()):
+        return key_of(text, 0, len(text))
+    if type(name) is tuple:
+        parts = [as_text(part) for part in name]
+        name = None if None in parts else ID_SEPARATOR.join(str(part).strip() for part in parts)
+    return cells.key(name)
+
+
 class SingleRows:
     """Turns a dict into the list of an event's fields. What to do with each key is worked out once."""
 
@@ -45,10 +56,10 @@ class SingleRows:
         self._keys: tuple[str, ...] | None = None
         self._steps: list[tuple[int, str, Callable[[Any], float]]] = []
         self._blank = [PREDICTION, 0.0] + [NAN] * (layout.width - KEY)
-        self._rest = self._blank[TIME:]
+        self._label_blank = [LONE_LABEL, *self._blank[1:]]
         classes = layout.classes
         self._label = _number if classes is None else lambda value: classes.index(as_text(value))
-        self._id: str | None = None
+        self._id: Callable[[Mapping[str, Any]], Any] | None = None
         self._set: str | None = None
         self._binary = False
 
@@ -64,35 +75,41 @@ class SingleRows:
             event[VALUES] = 1 - event[VALUES + 1]
         if self._set is not None and (layout := self._layout).classes:
             event[layout.logged_at : layout.needs_at] = layout.classes.bits(as_text(row[self._set]))
-        name = None if self._id is None else row[self._id]
-        event[KEY], event[KEY + 1] = cells.key(name)
+        name = None if self._id is None else self._id(row)
+        event[KEY], event[KEY + 1] = _key(name)
         return name, event
 
     def label(self, name: Any, label: Any) -> list[float]:
-        return [LONE_LABEL, 0.0, *cells.key(name), self._label(label), *self._rest]
+        event = self._label_blank.copy()
+        event[KEY], event[KEY + 1] = _key(name)
+        event[LABEL] = label if type(label) is float and self._label is _number else self._label(label)
+        return event
 
     def _plan(self, keys: tuple[str, ...]) -> None:
         layout, header = self._layout, Header(keys, self._layout.config)
         sources = layout.sources(header)
         self._keys, self._binary = None, layout.forecasts and VALUES not in sources
-        if any(need.derive for need in layout.needs) or (self._binary and not layout.classes):
+        if layout.derived or (self._binary and not layout.classes):
             raise TypeError("some fields are computed from the frame")
-        self._id = header.role("id")
+        self._id = itemgetter(*ids) if (ids := header.ids()) else None
         self._set = sources.pop(layout.logged_at, None) if layout.classes else None
         self._steps = [(field, name, self._reader(field)) for field, name in sources.items()]
         self._keys = keys
 
     def _reader(self, field: int) -> Callable[[Any], float]:
         layout = self._layout
+        if layout.is_named(field):
+            return lambda value: layout.code(field, as_text(value))
         if field >= layout.features_at:
-            categorical = layout.categorical[field - layout.features_at]
-            return self._unsettled if categorical is None else _category if categorical else _number
+            numbers, others = layout.votes[field - layout.features_at]
+            settled = layout.settled(field - layout.features_at)
+            return (_category if others > numbers else _number) if settled else self._unsettled
         if layout.logged_at <= field < layout.needs_at:
             return _bound
         return self._label if field == LABEL else cells.seconds if field in (TIME, LABEL_TIME) else _number
 
     def _unsettled(self, value: Any) -> float:
-        """A feature's first value settles its type, which is the layout's work."""
+        """A feature's first values settle its type, which is the layout's work."""
         if value is None:
             return NAN
         self._keys = None

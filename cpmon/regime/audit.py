@@ -3,37 +3,48 @@
 Three methods are watched: the monitor's own, the frozen baseline, and what the model already serves.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpmon.engine.block import LOGGED, Block
-from cpmon.engine.jit import Array, Bools, Floats, Ints, kernel
+from cpmon.engine.block import CHANCE, ISSUED_AT, LOGGED, Block
+from cpmon.engine.jit import Array, Bools, Floats, Ints, scan
 from cpmon.engine.pending import Pending
-from cpmon.engine.sets import holds, size_of, write_set
+from cpmon.engine.sets import holds, size_of, unite, write_set
+from cpmon.engine.sieve import ARRIVES, MATURES, ORDINARY, SAMPLED
 from cpmon.engine.state import Stateful
 from cpmon.regime import alarms
+from cpmon.regime.history import STRETCH, STRETCHES, halve
 
-OWN, BASELINE, SERVED_ALREADY = range(3)
-ROW, THRESHOLD, METHOD, REGIME, CELLS = range(5)
-"""The fields of an answer."""
-NOT_JUDGED, MISS, HIT, FLIPPED = -1, 0, 1, 2
-"""A label's mark under one method. FLIPPED is added where that raised or cleared the alarm."""
+OWN, BASELINE, SERVED_ALREADY = METHODS = range(3)
+THRESHOLD, ORIGIN, CELLS = range(3)
+"""The fields of an answer. Its origin is (candidate + 1) * REGIMES + regime + 1, where -1 stands for none."""
+REGIMES = 8
+LISTED = 1000
+"""How many of the latest alarms, and of the latest changes of regime, are listed."""
 
-RECENT = 1000
-"""How many of the latest labels make the recent coverage."""
-HISTORY = 1000
-"""How many of the latest alarms are listed."""
+_HUGE = 1e290
+"""A larger set counts as infinite, so that the sum of sizes stays finite."""
 
-_COUNTS = ("issued", "infinite", "labels", "misses", "seen", "recent_misses", "since", "now")
-WATCH = np.dtype(
-    [*((name, "i8") for name in _COUNTS), ("size", "f8"), *alarms.ALARM, ("recent", "u1", RECENT)]
+TOTALS = ("issued", "infinite", "size", "labels", "misses", "weight", "weighted_misses")
+WATCH = np.dtype([*((name, "f8") for name in TOTALS), ("since", "i8"), *alarms.ALARM])
+SHEET = np.dtype(
+    [
+        (name, "i8")
+        for name in ("classify", "forecasts", "watches_logged", "classes", "segment", "shift", "rows")
+    ]
+    + [
+        ("origin", "f8"),
+        ("outputs", "f8", (2, 2)),
+    ]  # sums and squares of outputs: of all rows, and of labelled ones
 )
 
 
 class Forecast(NamedTuple):
-    """What the methods decided for a block. An array of one entry holds for every event."""
+    """What the methods decided for the events that they were shown. An array of one entry holds for all."""
 
+    is_label: Bools
     fit: Floats
     threshold: Floats
     method: Ints
@@ -42,25 +53,50 @@ class Forecast(NamedTuple):
     baseline_threshold: Floats
 
 
-_NO_FIT, _NONE = np.zeros((0, 0)), np.full(1, -1)
-NO_FORECAST = Forecast(_NO_FIT, np.full(1, np.nan), _NONE, _NONE, _NO_FIT, np.full(1, np.nan))
+NO_SETS, _NONE = np.zeros((0, 0)), np.full(1, -1)
+NO_FORECAST = Forecast(
+    np.zeros(0, np.bool_), NO_SETS, np.full(1, np.nan), _NONE, _NONE, NO_SETS, np.full(1, np.nan)
+)
 """Stands in where the monitor only audits, and in a block of nothing but labels."""
+
+
+class Scope(NamedTuple):
+    """What an audit keeps apart."""
+
+    classes: int
+    cells: int
+    segments: int
+    segment_column: int
+    forecasts: bool
+    watches_logged: bool
 
 
 class Audit(Stateful):
     """The counts, recent coverage and alarms of the watched methods."""
 
-    state = ("watches", "alarms", "pending")
+    state = ("sheet", "watches", "slices", "history", "alarms", "pending")
 
-    def __init__(self, alpha: float, classify: bool, cells: int, forecasts: bool) -> None:
-        self.watches = np.zeros(3, WATCH)
+    def __init__(self, alpha: float, scope: Scope) -> None:
+        self.sheet, self.watches = np.zeros(1, SHEET), np.zeros(len(METHODS), WATCH)
+        self.sheet["classify"], self.sheet["classes"], self.sheet["shift"] = (
+            scope.classes > 0,
+            scope.classes,
+            2,
+        )
+        self.sheet["forecasts"], self.sheet["watches_logged"] = scope.forecasts, scope.watches_logged
+        self.sheet["segment"] = scope.segment_column if scope.segments else -1
+        self.slices = np.zeros((scope.classes + scope.segments, len(METHODS), 3))
+        """For each class and then each segment, by method: labels, their weight, and the weight of the misses."""
+        self.history = np.zeros(STRETCHES, STRETCH)
         self.alarms: list[dict[str, Any]] = []
         self.pending = Pending()
-        self._sets = self.pending.column("sets", 2 * cells)
-        self._alpha, self._classify, self._forecasts = alpha, classify, forecasts
-        self.restart(0, None, (OWN, BASELINE, SERVED_ALREADY))
+        self.renumber: Callable[[int], int] = int
+        """Turns a count of this audit's predictions into the row that users know, where versions take turns."""
+        self._sets = self.pending.column("sets", 2 * scope.cells)
+        self._alpha, self._width, self._room = alpha, CELLS + scope.cells, 0
+        self.restart(0, None, METHODS)
 
-    def restart(self, row: int, calibration: int | None, methods: tuple[int, ...]) -> None:
+    def restart(self, row: int, calibration: int | None, methods: range) -> None:
         """Start alarms and recent coverage afresh. Labels of earlier rows then only add to the totals."""
         for method in methods:
             watch = self.watches[method]
@@ -68,101 +104,198 @@ class Audit(Stateful):
                 self._note(method, row)
             size = None if method == SERVED_ALREADY else calibration
             alarms.arm(watch, self._alpha, alarms.tolerated_miss_rate(self._alpha, size))
-            watch["since"], watch["seen"], watch["recent_misses"], watch["recent"] = row, 0, 0, 0
+            watch["since"] = row
 
-    def run(self, block: Block, forecast: Forecast) -> tuple[Floats, Array]:
-        """Return an answer for each prediction, and each event's mark under each method."""
-        answers, marks, flips = _run(
+    def run(self, block: Block, roles: Array, forecast: Forecast, given: Floats, exact: bool) -> Floats:
+        """Return the answers, of which the first are those of the block's predictions.
+
+        `given` is `NO_SETS`, or has an answer for each prediction: one to issue if `exact`, else one to contain.
+        """
+        events = len(block.slot)
+        if events > self._room:
+            self._make_room(events)
+        self._room -= events
+        answers, flips = np.empty((events, self._width)), np.empty((2 * len(METHODS) * events, 2), np.int64)
+        if count := _run(
+            self.sheet,
             self.watches,
+            self.slices,
+            self.history,
             self._sets.values,
             block.is_label,
             block.slot,
             block.row,
             block.label,
+            block.outputs,
             block.columns,
+            roles,
             *forecast,
-            self._classify,
-            self._forecasts,
-        )
-        if flips:
-            later = np.cumsum(~block.is_label[::-1])[::-1]
-            for event, method in np.argwhere(marks >= FLIPPED):
-                self._note(int(method), int(self.watches[OWN]["now"] - later[event]))
-        return answers, marks
+            given,
+            exact,
+            answers,
+            flips,
+        ):
+            for method, row in flips[:count].tolist():
+                self._note(method, row)
+        return answers
+
+    def _make_room(self, events: int) -> None:
+        sheet = self.sheet[0]
+        while (room := (STRETCHES << int(sheet["shift"])) - int(sheet["rows"])) < events:
+            halve(self.history)
+            sheet["shift"] += 1
+        self._room = room
 
     def _note(self, method: int, row: int) -> None:
         """Close the method's open alarm, or else open one."""
         for alarm in self.alarms:
             if alarm["method"] == method and alarm["cleared"] is None:
-                alarm["cleared"] = row
+                alarm["cleared"] = self.renumber(row)
                 return
-        self.alarms.append({"row": row, "method": method, "cleared": None})
-        if len(self.alarms) > HISTORY:
+        self.alarms.append({"row": self.renumber(row), "method": method, "cleared": None})
+        if len(self.alarms) > LISTED:
             self.alarms.remove(next(alarm for alarm in self.alarms if alarm["cleared"] is not None))
 
 
-@kernel
+@scan
+def _at(values: Array, i: int) -> Any:
+    return values[min(i, len(values) - 1)]
+
+
+@scan
+def _count_set(watch: Any, stretch: Any, method: int, size: float) -> None:
+    infinite = size > _HUGE
+    watch["issued"] += 1
+    watch["infinite"] += infinite
+    watch["size"] += 0.0 if infinite else size
+    stretch["issued"][method] += 1
+    stretch["infinite"][method] += infinite
+    stretch["size"][method] += 0.0 if infinite else size
+
+
+@scan
+def _count_label(watch: Any, stretch: Any, method: int, miss: bool, weight: float) -> None:
+    watch["labels"] += 1
+    watch["misses"] += miss
+    watch["weight"] += weight
+    watch["weighted_misses"] += miss * weight
+    stretch["labels"][method] += weight
+    stretch["misses"][method] += miss * weight
+
+
+@scan
+def _count_slice(slices: Floats, place: int, method: int, miss: bool, weight: float) -> None:
+    slices[place, method, 0] += 1
+    slices[place, method, 1] += weight
+    slices[place, method, 2] += miss * weight
+
+
+@scan
+def _count_output(sheet: Any, outputs: Floats, i: int, labelled: bool) -> None:
+    """Keep the moments that show whether labelled rows are like the others."""
+    value = outputs[i, outputs.shape[1] - 1]
+    for k in range(outputs.shape[1] - 1 if outputs.shape[1] > 2 else 0):
+        value = max(value, outputs[i, k])
+    if not sheet["rows"]:
+        sheet["origin"] = value
+    sheet["outputs"][int(labelled), 0] += value - sheet["origin"]
+    sheet["outputs"][int(labelled), 1] += (value - sheet["origin"]) ** 2
+
+
+@scan
 def _run(
+    sheets: Array,
     watches: Array,
+    slices: Floats,
+    history: Array,
     sets: Floats,
     is_label: Bools,
-    slot: Ints,
+    slot_of: Ints,
     row: Ints,
     label: Floats,
+    outputs: Floats,
     columns: Floats,
+    roles: Array,
+    shown_label: Bools,
     fit: Floats,
     threshold: Floats,
     method: Ints,
     regime: Ints,
     baseline_fit: Floats,
     baseline_threshold: Floats,
-    classify: bool,
-    forecasts: bool,
-) -> tuple[Floats, Array, int]:
-    cells = sets.shape[1] // 2
-    answers, marks = np.empty((len(slot), CELLS + cells)), np.empty((len(slot), 3), np.int8)
-    count = flips = 0
-    for i in range(len(slot)):
-        logged = not np.isnan(columns[i, LOGGED])
-        for m in range(3):
-            marks[i, m], watch = NOT_JUDGED, watches[m]
-            if not (logged if m == SERVED_ALREADY else forecasts):
-                continue
-            if not is_label[i]:
-                if m == OWN:
-                    size = write_set(fit, i, threshold[i], classify, sets, slot[i], 0)
-                elif m == BASELINE:
-                    frozen = baseline_threshold[min(i, len(baseline_threshold) - 1)]
-                    size = write_set(baseline_fit, i, frozen, classify, sets, slot[i], cells)
-                else:
-                    size = size_of(columns, i, LOGGED, cells, classify)
-                watch["issued"] += 1
-                watch["infinite"] += size == np.inf
-                watch["size"] += size if size < np.inf else 0.0
-                continue
-
-            if m == SERVED_ALREADY:
-                hit = holds(columns, i, LOGGED, label[i], classify)
-            else:
-                hit = holds(sets, slot[i], m * cells, label[i], classify)
-            marks[i, m] = hit
-            watch["labels"] += 1
-            watch["misses"] += not hit
-            if row[i] >= watch["since"]:
-                place = watch["seen"] % RECENT
-                watch["recent_misses"] += int(not hit) - np.int64(watch["recent"][place])
-                watch["recent"][place] = not hit
-                watch["seen"] += 1
-                if alarms.weigh(watch, hit, watch["recent_misses"] / min(watch["seen"], RECENT)):
-                    marks[i, m] += FLIPPED
-                    flips += 1
+    given: Floats,
+    exact: bool,
+    answers: Floats,
+    flips: Ints,
+) -> int:
+    sheet, cells = sheets[0], sets.shape[1] // 2
+    classify, forecasts = sheet["classify"] > 0, sheet["forecasts"] > 0
+    count = flipped = shown = 0
+    for i in range(len(slot_of)):
+        slot, stretch, role = (
+            slot_of[i],
+            history[row[i] >> sheet["shift"]],
+            roles[i] if len(roles) else ORDINARY,
+        )
+        logged = sheet["watches_logged"] > 0 and not np.isnan(columns[i, LOGGED])
+        if forecasts and role & ARRIVES:
+            _count_output(sheet, outputs, i, is_label[i])
 
         if not is_label[i]:
-            watches[OWN]["now"] = row[i] + 1
-            answers[count, ROW], answers[count, THRESHOLD] = row[i], threshold[min(i, len(threshold) - 1)]
-            answers[count, METHOD] = method[min(i, len(method) - 1)]
-            answers[count, REGIME] = regime[min(i, len(regime) - 1)]
+            sheet["rows"] = row[i] + 1
+            if row[i] & ((1 << sheet["shift"]) - 1) == 0:
+                stretch["time"] = columns[i, ISSUED_AT]
+            if logged:
+                size = size_of(columns, i, LOGGED, cells, classify)
+                _count_set(watches[SERVED_ALREADY], stretch, SERVED_ALREADY, size)
+            while forecasts and shown_label[shown]:
+                shown += 1
+            answers[count, THRESHOLD] = _at(threshold, shown)
+            answers[count, ORIGIN] = (_at(method, shown) + 1) * REGIMES + _at(regime, shown) + 1
+            if forecasts:
+                size = write_set(
+                    baseline_fit, shown, _at(baseline_threshold, shown), classify, sets, slot, cells
+                )
+                _count_set(watches[BASELINE], stretch, BASELINE, size)
+                size = write_set(fit, shown, threshold[shown], classify, sets, slot, 0)
+                if len(given):
+                    if exact:
+                        answers[count, THRESHOLD], answers[count, ORIGIN] = (
+                            given[count, THRESHOLD],
+                            given[count, ORIGIN],
+                        )
+                        for j in range(cells):
+                            sets[slot, j] = given[count, CELLS + j]
+                    unite(sets, slot, 0, given, count, CELLS, classify)
+                    infinite = classify and answers[count, THRESHOLD] == np.inf
+                    size = np.inf if infinite else size_of(sets, slot, 0, cells, classify)
+                _count_set(watches[OWN], stretch, OWN, size)
             for j in range(cells):
-                answers[count, CELLS + j] = sets[slot[i], j] if forecasts else columns[i, LOGGED + j]
-            count += 1
-    return answers[:count], marks, flips
+                answers[count, CELLS + j] = sets[slot, j] if forecasts else columns[i, LOGGED + j]
+            count, shown = count + 1, shown + 1
+            continue
+
+        weight = 1.0 if np.isnan(columns[i, CHANCE]) else 1 / columns[i, CHANCE]
+        for m in range(OWN if forecasts else SERVED_ALREADY, SERVED_ALREADY + logged):
+            if m == SERVED_ALREADY:
+                miss = not holds(columns, i, LOGGED, label[i], classify)
+            else:
+                miss = not holds(sets, slot, m * cells, label[i], classify)
+            if role & ARRIVES:
+                _count_label(watches[m], stretch, m, miss, weight)
+                if classify and label[i] >= 0:
+                    _count_slice(slices, int(label[i]), m, miss, weight)
+                if sheet["segment"] >= 0:
+                    _count_slice(
+                        slices, sheet["classes"] + int(columns[i, sheet["segment"]]), m, miss, weight
+                    )
+            if role & MATURES and role & SAMPLED and row[i] >= watches[m]["since"]:
+                for _ in range(alarms.weigh(watches[m], miss, columns[i, ISSUED_AT])):
+                    flips[flipped, 0], flips[flipped, 1] = m, sheet["rows"]
+                    flipped += 1
+        if not classify and not stretch["examples"]:
+            stretch["examples"], example = 1, stretch["example"]
+            for j in range(2):
+                example[j] = sets[slot, j] if forecasts else columns[i, LOGGED + j]
+            example[2] = label[i]
+    return flipped

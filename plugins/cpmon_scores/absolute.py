@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cpmon.plugin import HIGH, LOW, SCALE, Block, Floats, Score, hookimpl, kernel
+from cpmon.plugin import HIGH, LOW, SCALE, Block, Floats, Score, hookimpl, scan
 
 
 class Absolute(Score):
@@ -14,12 +14,12 @@ class Absolute(Score):
 
     @hookimpl
     def score(self, block: Block) -> Floats:
-        return _centred(block.outputs)
+        fit = np.empty((len(block.outputs), 3))
+        _centre(block.outputs, fit)
+        return fit
 
 
-@kernel
-def _centred(outputs: Floats) -> Floats:
-    fit = np.empty((len(outputs), 3))
+@scan
+def _centre(outputs: Floats, fit: Floats) -> None:
     for i in range(len(outputs)):
         fit[i, LOW], fit[i, HIGH], fit[i, SCALE] = outputs[i, 0], outputs[i, 0], 1.0
-    return fit

@@ -46,10 +46,10 @@ class Model:
         if label is not None and id is None:
             self.judge(prediction, label)
         elif label is not None:
-            self.observe(id, label)
+            self.observe(id, label, own=True)
         return prediction + 18
 
-    def observe(self, id, label):
+    def observe(self, id, label, own=False):
         first = self.labels.get(id, self.waiting.get(id))
         if label is None:
             return
@@ -61,7 +61,7 @@ class Model:
             self.judge(self.issued[id], label)
         elif first is None:
             self.waiting[id] = label
-        else:
+        elif not (own and first == label):  # a repeated row counts as one repeat
             self.counts[
                 "late_labels" if first is EXPIRED else "repeats" if first == label else "rejected"
             ] += 1

@@ -1,0 +1,58 @@
+"""The parts of a monitor that follow from the shape of its first rows."""
+
+from dataclasses import asdict
+from typing import Any
+
+import polars as pl
+
+from cpmon.catalogue import Catalogue
+from cpmon.config import Config
+from cpmon.engine.state import Stateful
+from cpmon.fleet import Fleet
+from cpmon.forecaster import WarmUp
+from cpmon.kinds import Schema
+from cpmon.logs.classes import Classes
+from cpmon.logs.columns import Header, discover
+from cpmon.logs.layout import Layout
+from cpmon.logs.single import SingleRows
+from cpmon.recipe import Recipe
+from cpmon.results import Results
+
+
+class Binding(Stateful):
+    """How rows are read, the tracks that they run on, and how answers are named."""
+
+    state = ("layout", "fleet")
+
+    def __init__(
+        self, config: Config, catalogue: Catalogue, schema: Schema, classes: Classes | None, forecasts: bool
+    ) -> None:
+        """Without `forecasts` there are no outputs to make sets from, and the monitor only audits."""
+        recipes = [Recipe(config, catalogue, schema, alpha) for alpha in config.alpha if forecasts]
+        needs = {need.name: need for recipe in recipes for need in recipe.needs()}
+        features = schema.features if any(recipe.uses_features() for recipe in recipes) else ()
+        self.layout = Layout(config, schema, classes, forecasts, list(needs.values()), features)
+        self.single = SingleRows(self.layout)
+        self.fleet = Fleet(self.layout, recipes or [None] * len(config.alpha))
+        names = [[blend.name for blend in recipe.blends] for recipe in recipes] or [[]] * len(config.alpha)
+        self.results = Results(self.layout, names, WarmUp.method if forecasts else "logged")
+
+    @classmethod
+    def discover(cls, frame: pl.DataFrame, config: Config, catalogue: Catalogue) -> "Binding":
+        classes, forecasts = discover(frame, config)
+        features = tuple(Header(frame.columns, config).features())
+        schema = Schema(
+            classes is not None, tuple(classes.names if classes else ()), features, tuple(frame.columns)
+        )
+        return cls(config, catalogue, schema, classes, forecasts)
+
+    def export(self) -> dict[str, Any]:
+        return super().export() | {"schema": asdict(self.layout.schema), "forecasts": self.layout.forecasts}
+
+    @classmethod
+    def resume(cls, saved: dict[str, Any], config: Config, catalogue: Catalogue) -> "Binding":
+        schema = Schema(**{key: tuple(v) if isinstance(v, list) else v for key, v in saved["schema"].items()})
+        classes = saved["layout"]["classes"] and Classes(**saved["layout"]["classes"])
+        binding = cls(config, catalogue, schema, classes, saved["forecasts"])
+        binding.restore(saved)
+        return binding

@@ -1,0 +1,88 @@
+"""How plugins are built, registered with pluggy, fed at their own pace, and blamed."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import numpy as np
+import pluggy
+
+from cpmon import hookspecs
+from cpmon.engine.block import Block
+from cpmon.engine.jit import Array, Floats
+from cpmon.engine.state import Stateful
+from cpmon.errors import PluginError, guarded
+from cpmon.kinds import Plugin, Setup
+from cpmon.recipe import HOOKS, Part
+
+Kind = TypeVar("Kind", bound=Plugin)
+_FLOAT = np.dtype(np.float64)
+
+
+def build(part: Part[Kind], setup: Setup) -> Kind:
+    """Make an instance whose pending columns are its own."""
+    own = replace(setup, owner=f"{setup.owner}/{part.plugin.name}")
+    return guarded(part.plugin.name, part.plugin, own, part.options)
+
+
+def register(plugins: list[tuple[Plugin, tuple[str, ...]]]) -> pluggy.HookRelay:
+    """Register the chosen hooks of each plugin with a manager of their own."""
+    manager = pluggy.PluginManager("cpmon")
+    manager.add_hookspecs(hookspecs)
+    for plugin, hooks in plugins:
+        members = {name: getattr(type(plugin), name) for name in dir(type(plugin)) if name[0] != "_"}
+        marked = {name for name, member in members.items() if hasattr(member, "cpmon_impl")}
+        for name in set(hooks) - marked:
+            raise PluginError(f"plugin {plugin.name!r} has a method {name} without @hookimpl; add it")
+        # Misspelt hooks are registered too, for `check_pending` to find.
+        chosen = {name: getattr(plugin, name) for name in marked if name in hooks or name not in HOOKS}
+        try:
+            manager.register(SimpleNamespace(**chosen, owner=plugin), plugin.name)
+            manager.check_pending()
+        except pluggy.PluginValidationError as error:
+            raise PluginError(f"plugin {plugin.name!r} does not fit the hooks: {error}") from error
+    return manager.hook
+
+
+def floats(answer: Any, shape: tuple[int, ...]) -> Floats:
+    """Return a hook's answer as the one array type that the scans are compiled for."""
+    if type(answer) is not np.ndarray or answer.dtype is not _FLOAT or not answer.flags.carray:
+        answer = np.array(answer, _FLOAT, order="C")
+    if answer.shape != shape:
+        raise ValueError(f"it returned shape {answer.shape}, where {shape} is needed")
+    return answer
+
+
+class Pacer(Stateful):
+    """Counts the events that one stage has seen, and cuts its blocks where its plugins ask for it."""
+
+    state = ("events",)
+
+    def __init__(self, plugins: Iterable[Plugin], longest: int = 2**62) -> None:
+        self.events, self._longest = 0, longest
+        self._cutters = [each for each in plugins if each.period or type(each).span is not Plugin.span]
+
+    def run(self, step: Callable[..., Array], block: Block, *arrays: Array | None) -> Array:
+        """Return `step(block, *arrays)`, computed piece by piece. The arrays have one entry per event."""
+        total = len(block.slot)
+        block.start = self.events
+        if total <= self._longest and (not self._cutters or self._span(block) >= total):
+            self.events += total
+            return step(block, *arrays)
+        results, done = [], 0
+        while done < total:
+            rest = block.take(slice(done, done + self._longest))
+            rest.start = self.events
+            span = slice(done, done + min(self._span(rest), len(rest)))
+            piece = block.take(span)
+            piece.start = self.events
+            results.append(step(piece, *(None if array is None else array[span] for array in arrays)))
+            self.events, done = self.events + len(piece), span.stop
+        return np.concatenate(results)
+
+    def _span(self, block: Block) -> int:
+        span = len(block.slot)
+        for plugin in self._cutters:
+            span = min(span, guarded(plugin.name, plugin.span, block))
+        return max(span, 1)

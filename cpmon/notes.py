@@ -1,0 +1,56 @@
+"""What a person should know of a summary's figures."""
+
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+from cpmon.config import Config
+from cpmon.engine.quantiles import scores_needed
+
+
+def too_few(needed: int) -> str:
+    return f"There are too few calibration rows, so sets are infinite: at least {needed:,} are needed."
+
+
+def write(config: Config, summary: Mapping[str, Any]) -> list[str]:
+    notes = []
+    have, finite = summary["calibration"], scores_needed(Fraction(repr(summary["alpha"])))
+    if summary["warming_up"]:
+        wanted = summary["calibration_needed"] or config.warmup
+        notes.append(
+            f"Warming up: no calibration rows were given, so the first {f'{wanted:,} ' if wanted else ''}labels "
+            f"calibrate it, and {have:,} have come. Until then sets are split conformal on those, and infinite "
+            f"below {finite:,}."
+        )
+    elif summary["own"] != "logged" and (needed := summary["calibration_needed"] or finite * (have < finite)):
+        notes.append(too_few(needed))
+    for name, count in list(summary["lacking_labels"].items())[:5]:
+        notes.append(
+            f"The class {name} needs {count:,} more labels for a threshold of its own; until then it is in every set."
+        )
+
+    notes += [
+        each["error"]
+        for each in (summary["guarantee"] or {}, *summary["details"].values())
+        if "error" in each
+    ]
+    if summary["labelled_only"]:
+        notes.append(
+            f"Only {summary['labelled_share']:.1%} of the predictions have a label, and their outputs differ from the "
+            "others', so these figures cover labelled rows only. Log label_probability to have them stand for all."
+        )
+    if summary["unknown_classes"]:
+        notes.append(
+            f"{summary['unknown_classes']:,} labels were none of the classes; each counts as a miss."
+        )
+    if "(other)" in summary["segments"]:
+        notes.append(
+            f"There are more than {config.max_segments:,} segments; the rest count as (other). Raise max_segments."
+        )
+    gone = summary["late_labels"] + summary["orphan_labels"]
+    if gone > 0.01 * (summary["labelled"] + gone):
+        notes.append(
+            f"{gone:,} labels found no prediction. If theirs expired, raise max_age_days or max_pending; "
+            "otherwise check that the ids agree."
+        )
+    return notes

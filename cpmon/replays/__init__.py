@@ -1,0 +1,5 @@
+"""Replays a log through a monitor, as if its rows and labels arrived one by one."""
+
+from cpmon.replays.api import Replay, replay
+
+__all__ = ["Replay", "replay"]

@@ -1,0 +1,179 @@
+"""Feeds one group's rows to the monitor, chunk by chunk: first the warm-up, then predictions and their labels."""
+
+from collections.abc import Callable
+from fractions import Fraction
+
+import numpy as np
+
+from cpmon.engine.events import FAULT, GROUP, KEY, KIND, LABEL, LABEL_TIME, OWN_LABEL, TIME, VERSION, gather
+from cpmon.engine.jit import Floats, Ints
+from cpmon.engine.quantiles import scores_needed
+from cpmon.engine.records import REMEMBERED
+from cpmon.engine.state import Stateful
+from cpmon.monitor import Monitor
+from cpmon.regime.audit import CELLS
+from cpmon.replays import schedule
+from cpmon.replays.labels import Labels
+from cpmon.sample import Quota
+
+EVENTS_AT_ONCE, CELLS_AT_ONCE = 2**14, 2**21
+
+
+class Feeder(Stateful):
+    """Holds back each label until its time has come, which may be in a later chunk or a later run."""
+
+    state = ("quota", "warming", "warmed", "calibrated", "rows", "held", "after", "moment")
+
+    def __init__(self, monitor: Monitor, warmup: int | None, delay: schedule.Delay) -> None:
+        """`warmup` is a number of rows, or None for the usual one."""
+        self._monitor, self._warmup, self._delay = monitor, warmup, delay
+        self._layout, self._alpha = monitor.bound.layout, min(monitor.config.alpha)
+        self.quota = Quota(None, self._alpha)
+        self.warming = bool(warmup) or (warmup is None and self._layout.forecasts)
+        self.warmed = self.calibrated = self.rows = 0
+        """How many rows the warm-up has taken, how many of them were usable, and how many have been predicted."""
+        self.held, self.after, self.moment = (
+            np.zeros((self._layout.width, 0)),
+            np.zeros(0, np.int64),
+            np.zeros(0),
+        )
+        """Labels not yet revealed, how many predictions must come before each, and the time that must pass."""
+
+    def push(
+        self, fields: Floats, labels: Labels, last: bool, progress: Callable[[int], None]
+    ) -> tuple[int, list[Floats], Floats]:
+        """Take rows in time order. Returns how many went to the warm-up, and the others' answers and labels."""
+        row, label = labels.of(fields)
+        known = labels.fill(fields[LABEL], row, label)
+        if self._layout.routed and (fields[VERSION] > 0).any():
+            shared = Labels(fields[:, ~np.isnan(fields[LABEL])])
+            known = shared.fill(known, *shared.of(fields))
+        times = schedule.clock(fields[TIME])
+        start = self._warm(fields, known, times, last) if self.warming else 0
+        progress(start)
+
+        # A label belongs to the first row that has its id.
+        label, first = np.unique(label, return_index=True)
+        label, row = label[row[first] >= start], row[first][row[first] >= start]
+        lone = labels.fields[:, label]
+        lone[GROUP] = fields[GROUP, row]
+        self.hold(lone, *self._due(row - start, lone[LABEL_TIME], None if times is None else times[row]))
+        return (
+            start,
+            self._predict(fields, start, None if times is None else times[start:], progress),
+            known[start:],
+        )
+
+    def hold(self, labels: Floats, after: Ints, moment: Floats) -> None:
+        padding = np.full((self._layout.width - len(labels), labels.shape[1]), np.nan)
+        self.held = np.hstack([self.held, np.vstack([labels, padding])])
+        self.after, self.moment = np.concatenate([self.after, after]), np.concatenate([self.moment, moment])
+
+    def finish(self) -> None:
+        """Reveal the labels that are left."""
+        self._feed(self.held, np.lexsort((self.after, self.held[LABEL_TIME])), 0, lambda _: None)
+        self.held, self.after, self.moment = self.held[:, :0], self.after[:0], self.moment[:0]
+
+    def _due(self, row: Ints, known_at: Floats, times: Floats | None) -> tuple[Ints, Floats]:
+        """Return when the labels of these rows are due. A delay in time moves `known_at` too."""
+        after = self.rows + row + self._delay.rows + 1
+        if times is None:
+            return after, known_at
+        np.fmax(known_at, times + self._delay.seconds, out=known_at)
+        return after, np.fmax(known_at, times)
+
+    def _predict(
+        self, fields: Floats, start: int, times: Floats | None, progress: Callable[[int], None]
+    ) -> list[Floats]:
+        stop = fields.shape[1]
+        own = np.flatnonzero(~np.isnan(fields[LABEL, start:]))
+        known_at = fields[LABEL_TIME, start:][own]
+        after, moment = self._due(own, known_at, None if times is None else times[own])
+        fields[LABEL_TIME, start:][own] = known_at
+        labels = ~(start + own)
+        if len(self.after):
+            labels = np.concatenate([stop + np.arange(len(self.after)), labels])
+            after, moment = np.concatenate([self.after, after]), np.concatenate([self.moment, moment])
+            known_at, fields = (
+                np.concatenate([self.held[LABEL_TIME], known_at]),
+                np.hstack([fields, self.held]),
+            )
+
+        arrival = schedule.arrivals(after - self.rows, moment, times)
+        late = np.flatnonzero(arrival >= stop - start)
+        self.held, self.after, self.moment = (
+            fields[:, np.maximum(labels[late], ~labels[late])],
+            after[late],
+            moment[late],
+        )
+        self.held[KIND, labels[late] < 0] = OWN_LABEL
+        if (
+            (after[1:] < after[:-1]).any()
+            or not np.isnan(known_at).all()
+            or (arrival[1:] < arrival[:-1]).any()
+        ):
+            order = np.lexsort((after, known_at, arrival))
+            labels, arrival = labels[order], arrival[order]
+        due = len(labels) - len(late)
+        self.rows += stop - start
+        return self._feed(
+            fields, schedule.merge(start, stop, labels[:due], arrival[:due]), stop - start, progress
+        )
+
+    def _feed(
+        self, fields: Floats, order: Ints, predictions: int, progress: Callable[[int], None]
+    ) -> list[Floats]:
+        answers = [np.empty((predictions, CELLS + self._layout.cells)) for _ in self._monitor.config.alpha]
+        done, step = 0, min(EVENTS_AT_ONCE, CELLS_AT_ONCE // len(fields))
+        for first in range(0, len(order), step):
+            found = self._monitor.feed(gather(fields, order[first : first + step], len(fields)))[0]
+            for level, part in zip(answers, found, strict=True):
+                level[done : done + len(part)] = part
+            done += len(found[0])
+            progress(len(found[0]))
+        return answers
+
+    def _warm(self, fields: Floats, known: Floats, times: Floats | None, last: bool) -> int:
+        """Calibrate on the rows that belong to the warm-up, and return how many those are."""
+        if self._warmup is None:
+            rows = self._usual(fields[TIME], np.flatnonzero(~np.isnan(known)), times, last)
+        else:
+            rows = min(self._warmup - self.warmed, len(known))
+            self.warming = self.warmed + rows < self._warmup
+        if not self.warmed and not last and self._layout.forecasts and np.isnan(known[:rows]).all():
+            # No label has come yet. The rows stay pending, and the monitor warms up from its first labels.
+            self.warming, rows = False, 0
+        if rows:
+            sample = fields[:, :rows].copy()
+            sample[LABEL] = known[:rows]
+            self.calibrated += self._monitor.calibrate_fields(sample).accepted
+            _mark_repeats(fields, rows)
+        self.warmed += rows
+        return rows
+
+    def _usual(self, stamps: Floats, labelled: Ints, times: Floats | None, last: bool) -> int:
+        """Return the rows that hold the usual number of labels, or a quarter of a short log's. No timestamp is split."""
+        wanted = self.quota.missing(stamps[labelled[: self.quota.most]])
+        self.warming = wanted is None and not last and (self.warmed > 0 or 2 * len(labelled) >= len(stamps))
+        if self.warming:
+            self.quota.count(stamps[labelled])
+            return len(stamps)
+        if wanted is None or (last and not self.warmed and 2 * wanted > len(labelled)):
+            wanted = max(
+                len(labelled) // 4, min(scores_needed(Fraction(repr(self._alpha))), len(labelled) // 2)
+            )
+        rows = int(labelled[wanted - 1]) + 1 if wanted else 0
+        whole = (
+            rows if times is None or not rows else int(np.searchsorted(times, times[rows - 1], side="right"))
+        )
+        return rows if last and whole == len(stamps) else whole
+
+
+def _mark_repeats(fields: Floats, warmup: int) -> None:
+    """Set aside the rows that repeat one of the warm-up, since the calibration holds their label."""
+    later = fields[:, warmup : warmup + REMEMBERED]
+    row, earlier = Labels(fields[:, :warmup]).of(
+        later[:, suspects := np.flatnonzero(np.isin(later[KEY], fields[KEY, :warmup]))]
+    )
+    same = np.fmax(later[VERSION, suspects[row]], 0) == np.fmax(fields[VERSION, earlier], 0)
+    later[FAULT, suspects[row[same]]] = KEY + 1

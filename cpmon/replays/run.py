@@ -1,0 +1,242 @@
+"""One pass over a log: its chunks in time order, each group's rows to that group's feeder."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from cpmon.engine.events import (
+    FAULT,
+    GROUP,
+    KEY,
+    KIND,
+    LABEL,
+    LABEL_TIME,
+    LONE_LABEL,
+    TIME,
+    VALUES,
+    gather,
+    given_labels,
+)
+from cpmon.engine.jit import Array, Floats, Ints
+from cpmon.engine.state import Stateful
+from cpmon.errors import InputError
+from cpmon.fleet import NONE, codes, split
+from cpmon.logs import cells
+from cpmon.logs.columns import Header
+from cpmon.monitor import Monitor
+from cpmon.replays import folder, schedule
+from cpmon.replays.feeder import EVENTS_AT_ONCE, Feeder
+from cpmon.replays.folder import FINGERPRINT, Folder
+from cpmon.replays.labels import Labels
+from cpmon.results import identity
+
+
+class OutOfOrder(Exception):
+    """A chunk starts before the last one ended, so the log has to be sorted whole."""
+
+
+class Run(Stateful):
+    """The monitor of a replay, and where its feeders have got to."""
+
+    def __init__(self, monitor: Monitor, warmup: int | None, delay: schedule.Delay) -> None:
+        self.monitor, self._warmup, self._delay = monitor, warmup, delay
+        self.feeders: dict[int, Feeder] = {}
+        self.labels = Labels(np.zeros((VALUES, 0)))
+        self.rows, self.timed = 0, False
+        """How many rows have been taken, and whether labels had times."""
+        self.header: Header | None = None
+        self.examples: dict[str, Any] = {}
+        """An id of the log, and one of the labels."""
+        self._label_frames: Iterable[pl.DataFrame] = ()
+        self._latest, self._calibration = -np.inf, ""
+
+    def calibrate(self, frame: pl.DataFrame) -> None:
+        """Calibrate on these rows, unless an earlier run has."""
+        if not len(frame):
+            raise InputError("the calibration file has no rows")
+        Header(frame.columns, self.monitor.config).require("label", "calibration rows need their outcome")
+        fields = self.monitor.read(frame)
+        fingerprint = str(
+            folder.row_prints(fields, self.monitor.bound.layout, named=False)[-1]
+            ^ folder.label_prints(fields).sum()
+        )
+        if fingerprint != self._calibration:
+            order = schedule.time_order(schedule.clock(fields[TIME]))
+            receipt = self.monitor.calibrate_fields(fields if order is None else fields.take(order, axis=1))
+            if not receipt.accepted:
+                raise InputError(f"no calibration row is usable: {receipt.reasons}")
+            self._calibration = fingerprint
+
+    def few_join(self) -> str | None:
+        """Say so if most of the labels that were logged apart have no row of the log."""
+        joined, total = int(self.labels.matched.sum()), len(self.labels.matched)
+        if 2 * joined >= min(total, self.rows):
+            return None
+        return (
+            f"Only {joined:,} of {total:,} labels join a prediction. The log has ids such as "
+            f"{self.examples['log']!r}, and the labels such as {self.examples['labels']!r}."
+        )
+
+    def expect_labels(self, frames: Iterable[pl.DataFrame]) -> None:
+        """Take labels that are logged apart. They are read once the log has shown the task."""
+        self._label_frames = frames
+
+    def push(self, frame: pl.DataFrame, last: bool, progress: Callable[[int], None]) -> pl.DataFrame:
+        """Replay one chunk, and return its result rows."""
+        fields, ids = self._read(frame)
+        return self._replay(*self._in_order(fields, ids), last, progress)
+
+    def resume(self, frame: pl.DataFrame, state: Folder, progress: Callable[[int], None]) -> pl.DataFrame:
+        """Replay what the folder has not seen of a log, save the folder, and return the log's result rows."""
+        fields, ids = self._read(frame)
+        assert self.header is not None
+        named = bool(self.header.ids())
+        prints = folder.row_prints(fields, self.monitor.bound.layout, named)
+        if not named:
+            fields[KEY], fields[KEY + 1] = prints >> np.uint64(12), prints & np.uint64(0xFFF)
+        new = ~state.seen(prints)
+        if not named:
+            ids = ids.with_columns(id=self.rows + np.cumsum(new) - 1)
+
+        # A row that was seen without its label brings that as a lone one.
+        own = np.flatnonzero(~np.isnan(fields[LABEL]) & (fields[FAULT] == 0))
+        labels = np.hstack([self.labels.fields, fields[:VALUES, own]])
+        label_prints = folder.label_prints(labels)
+        unseen = ~state.seen(label_prints)
+        lone = unseen & np.concatenate([np.ones(self.labels.fields.shape[1], np.bool_), ~new[own]])
+        labels[KIND] = LONE_LABEL
+        self.labels = Labels(labels[:, lone])
+
+        fields, ids = self._in_order(fields, ids.with_columns(pl.Series(FINGERPRINT, prints)))
+        order = ids[FINGERPRINT].to_frame()
+        fresh = np.isin(order[FINGERPRINT].to_numpy(), prints[new])
+        self._hold_strangers(fields[:, fresh])
+        rows = self._replay(fields[:, fresh], ids.filter(fresh), False, progress)
+        state.save(self.export(), np.concatenate([prints[new], label_prints[unseen]]), rows)
+        self.labels.matched[:] = True
+        if not new.all() and (earlier := state.results(prints[~new])) is not None:
+            known = pl.concat([earlier, rows], how="diagonal_relaxed").unique(FINGERPRINT, keep="first")
+            rows = order.join(known, FINGERPRINT, maintain_order="left")
+        return rows.drop(FINGERPRINT)
+
+    def finish(self) -> None:
+        """Reveal the labels that are left, and then those that no row of the log had the id of."""
+        for feeder in self.feeders.values():
+            feeder.finish()
+        strangers = np.flatnonzero(~self.labels.matched)
+        for first in range(0, len(strangers), EVENTS_AT_ONCE):
+            part = strangers[first : first + EVENTS_AT_ONCE]
+            self.monitor.feed(gather(self.labels.fields, part, self.monitor.bound.layout.width))
+
+    def _read(self, frame: pl.DataFrame) -> tuple[Floats, pl.DataFrame]:
+        """Return a chunk's fields, and the columns that identify its rows. The id defaults to the row number."""
+        config = self.monitor.config
+        self.header = header = Header(frame.columns, config)
+        if not header.ids(None if config.id == ("id",) else "the id"):
+            frame = frame.with_columns(pl.int_range(self.rows, self.rows + len(frame)).alias("id"))
+        fields, ids = self.monitor.read(frame), identity(frame, Header(frame.columns, config))
+        if len(unnamed := np.flatnonzero(np.isnan(fields[KEY]))):
+            # A row whose id is null needs a key for its own label, and one that no real id has.
+            fields[KEY : KEY + 2, unnamed] = cells.keys(
+                "\0" + pl.Series(self.rows + unnamed).cast(pl.String)
+            ).T
+        if not np.isnan(self._delay.seconds) and len(frame):
+            header.require("timestamp", "a label delay in time counts from it")
+        self.examples.setdefault("log", ids["id"].drop_nulls().first())
+        self._read_labels()
+        self.timed |= (
+            bool(header.role("timestamp"))
+            and not np.isnan([*fields[LABEL_TIME, :1000], *self.labels.fields[LABEL_TIME, :1000]]).all()
+        )
+        return fields, ids
+
+    def _read_labels(self) -> None:
+        parts, config = [], self.monitor.config
+        for frame in self._label_frames:
+            if len(frame):
+                fields = self.monitor.bound.layout.read_labels(frame)
+                parts.append(fields[:, given_labels(fields)])
+                self.examples.setdefault(
+                    "labels", identity(frame, Header(frame.columns, config))["id"].drop_nulls().first()
+                )
+        if parts:
+            self.labels, self._label_frames = Labels(np.hstack(parts)), []
+
+    def _in_order(self, fields: Floats, ids: pl.DataFrame) -> tuple[Floats, pl.DataFrame]:
+        if (times := schedule.clock(fields[TIME])) is None:
+            return fields, ids
+        if times.min() < self._latest:
+            raise OutOfOrder
+        self._latest, order = times.max(), schedule.time_order(times)
+        return (fields, ids) if order is None else (fields.take(order, axis=1), ids[order])
+
+    def _groups(self, fields: Floats) -> list[tuple[int, Ints | slice]]:
+        return (
+            [*split(codes(fields[GROUP]))]
+            if self.monitor.config.by and fields.size
+            else [(NONE, slice(None))]
+        )
+
+    def _feeder(self, group: int) -> Feeder:
+        if group not in self.feeders:
+            self.feeders[group] = Feeder(self.monitor, self._warmup, self._delay)
+        return self.feeders[group]
+
+    def _hold_strangers(self, fields: Floats) -> None:
+        """Let the labels of earlier runs' predictions arrive at their time, or else before the new rows."""
+        labels, groups = self.labels, dict(self._groups(fields))
+        for group in {*self.feeders, *groups}:
+            mine = ~(labels.fields[GROUP] > 0) | (labels.fields[GROUP] == group)
+            mine[labels.of(fields[:, groups.get(group, slice(0))])[1]] = False
+            held = labels.fields[:, mine]
+            held[GROUP] = group
+            self._feeder(group).hold(held, np.zeros(held.shape[1], np.int64), held[LABEL_TIME])
+
+    def _replay(
+        self, fields: Floats, ids: pl.DataFrame, last: bool, progress: Callable[[int], None]
+    ) -> pl.DataFrame:
+        self.rows += len(ids)
+        places, answers, known = [], [], []
+        for group, rows in self._groups(fields):
+            start, found, labels = self._feeder(group).push(fields[:, rows], self.labels, last, progress)
+            places.append(start if isinstance(rows, slice) else rows[start:])
+            answers.append(found)
+            known.append(labels)
+        results = self.monitor.bound.results
+        if isinstance(places[0], int):
+            return results.frame(ids[places[0] :], answers[0], known[0])
+        order: Array = np.argsort(np.hstack(places))
+        levels = [np.concatenate(level)[order] for level in zip(*answers, strict=True)]
+        return results.frame(ids[np.hstack(places)[order]], levels, np.concatenate(known)[order])
+
+    def check_warmup(self) -> None:
+        """Refuse a replay whose warm-up has left no rows, or found no usable one."""
+        assert self.header is not None
+        if not any(feeder.rows for feeder in self.feeders.values()):
+            raise InputError(
+                f"the warm-up leaves nothing of the log's {self.rows:,} rows; choose a smaller one"
+            )
+        warmed = [feeder for feeder in self.feeders.values() if feeder.warmed]
+        if warmed and not any(feeder.calibrated for feeder in warmed):
+            if not len(self.labels.matched):
+                self.header.require("label", "or give labels apart, with --labels")
+            reasons = self.monitor.status()["rejected_reasons"]
+            raise InputError(
+                f"none of the warm-up rows is usable; set aside were {reasons}. {self.few_join() or ''}".strip()
+            )
+
+    def export(self) -> dict[str, Any]:
+        feeders = {str(group): feeder.export() for group, feeder in self.feeders.items()}
+        return {
+            "monitor": self.monitor.export(),
+            "rows": self.rows,
+            "calibration": self._calibration,
+            "feeders": feeders,
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.rows, self._calibration = saved["rows"], saved["calibration"]
+        for group, state in saved["feeders"].items():
+            self._feeder(int(group)).restore(state)
