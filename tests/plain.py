@@ -85,8 +85,8 @@ class DtACI:
 def thresholds(rule, scores, calibration, events, window=None, ratios=None, decay=1.0, forgotten=math.inf):
     """Return the threshold of each prediction.
 
-    The first `calibration` scores calibrate. `events` are pairs of whether it is a label, and a row after those.
-    A prediction's window is gone once `forgotten` other labels have come; then today's p-value stands in.
+    The first `calibration` scores calibrate. An event is whether it is a label, and a row after those.
+    A prediction's window is gone after `forgotten` other labels; then today's p-value stands in.
     """
     ratios = [1.0] * len(scores) if ratios is None else list(ratios)
     members = list(range(calibration))[-(window or calibration) :]

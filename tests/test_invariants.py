@@ -1,4 +1,4 @@
-"""The invariants that hold for every monitor, as seeded properties. The ledger's are in engine/test_ledger.py."""
+"""The invariants that hold for every monitor, as seeded properties."""
 
 import io
 import itertools

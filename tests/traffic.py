@@ -7,10 +7,13 @@ import numpy as np
 import polars as pl
 
 import cpmon
+from cpmon.testing import example_rows
 
 TASKS = ("regression", "classification")
 DELAYS = ("none", "fixed", "random")
 RESULTS = ("id", "lower", "upper", "set", "threshold", "method", "regime")
+
+log = example_rows
 
 
 def calibrated(scores=range(1, 20), method="split", **settings):
@@ -30,27 +33,6 @@ def reloaded(monitor, **given):
 def figures(monitor, *keys):
     status = monitor.status()
     return tuple(status[key] for key in keys)
-
-
-def log(task, rows, seed=0, change=None):
-    """Return a model's labelled rows. From row `change` on, its inputs move and its errors grow."""
-    rng = np.random.default_rng(seed)
-    after = np.arange(rows) >= (rows if change is None else change)
-    x = rng.normal(size=(rows, 2)) + after[:, None] * [1.5, 0]
-    columns = {
-        "id": [f"r{row}" for row in range(rows)],
-        "x_a": x[:, 0],
-        "x_b": pl.Series(np.where(rng.random(rows) < 0.05, np.nan, x[:, 1]), nan_to_null=True),
-        "x_kind": rng.choice(["north", "south", "east"], rows),
-    }
-    if task == "regression":
-        noise = rng.normal(size=rows) * np.exp(0.3 * x[:, 0])
-        return pl.DataFrame(columns | {"prediction": x[:, 1], "label": x[:, 1] + noise + 4 * after})
-    logits = 2 * np.column_stack([x[:, 1], -x[:, 1], rng.normal(size=rows)])
-    chances = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
-    truth = (np.where(after[:, None], -logits, logits) + rng.gumbel(size=logits.shape)).argmax(axis=1)
-    outputs = {f"p_{name}": chances[:, place] for place, name in enumerate("abc")}
-    return pl.DataFrame(columns | outputs | {"label": np.array(list("abc"))[truth]})
 
 
 def arrivals(rows, delay, seed=0):
@@ -75,7 +57,7 @@ def events_of(frame, order):
 
 
 def send(monitor, events, sizes=None):
-    """Send events one at a time, or in calls whose greatest sizes come from an iterator. Returns the results."""
+    """Send events singly, or in calls whose greatest sizes come from an iterator. Returns the results."""
     results = []
     for is_label, run in groupby(events, key=lambda event: event[0]):
         rows = [row for _, row in run]
@@ -123,7 +105,7 @@ def live_thresholds(scores, calibration, order, ratios=None, sizes=None, **setti
 
 
 def from_p_values(p_values, method, size=9999, **settings):
-    """Send labels with these p-values in a frozen window. Returns the levels, the last one too, and the misses."""
+    """Send labels with these p-values in a frozen window. Returns all levels and the misses."""
     settings["options"] = settings["options"] | {"window": None}
     monitor = calibrated(range(1, size + 1), method, **settings)
     levels, misses = [monitor.config.alpha], []

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from typing import Any, ClassVar
 
 import numpy as np
+import polars as pl
 from pydantic import Field
 
 from cpmon.plugin import (
@@ -95,6 +96,15 @@ class KnownAcquisition(Method):
                 "with the columns policy_0, policy_1 and so on"
             )
         Policies(options.policies)
+
+    @classmethod
+    def example(cls, rows: pl.DataFrame) -> tuple[dict[str, Any], dict[str, Any]]:
+        # Policy v has drawn the doses of 400 rows, with a density in proportion to dose ** v.
+        row, policies = np.arange(len(rows)), [lambda inputs, v=v: inputs["dose"] ** v for v in range(3)]
+        version = np.minimum(row // 400, 2)
+        dose = np.random.default_rng(0).power(version + 1)
+        columns = {"dose": dose, POLICY: version, JOINS: (row < 200) | (row % 40 == 0)}
+        return {"policies": policies, "inputs": ("dose",)}, columns
 
     @classmethod
     def needs(cls, options: KnownAcquisitionOptions, schema: Schema) -> list[Need]:

@@ -4,6 +4,7 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+import polars as pl
 from scipy.special import ndtr, ndtri
 
 from cpmon.plugin import Floats, Guarantee, InputError, Method, MethodOptions, Need, Schema, Setup, hookimpl
@@ -55,6 +56,10 @@ class RSCP(Method):
             raise InputError("rscp needs the option delta: how far an attacker may move an input")
         if not options.noise:
             raise InputError("rscp: with delta = 0 there is no default for the noise; give sigma")
+
+    @classmethod
+    def example(cls, rows: pl.DataFrame) -> tuple[dict[str, Any], dict[str, Any]]:
+        return Noised.example(rows)
 
     @classmethod
     def needs(cls, options: RSCPOptions, schema: Schema) -> list[Need]:

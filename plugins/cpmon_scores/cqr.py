@@ -1,6 +1,9 @@
 """Conformalised quantile regression."""
 
+from typing import Any
+
 import numpy as np
+import polars as pl
 
 from cpmon.plugin import Block, Floats, Need, Options, Schema, Score, hookimpl, interval_fit
 
@@ -14,6 +17,10 @@ class CQR(Score):
     name = "cqr"
     tasks = ("regression",)
     pure = True
+
+    @classmethod
+    def example(cls, rows: pl.DataFrame) -> tuple[dict[str, Any], dict[str, Any]]:
+        return {}, {"lower": rows["prediction"] - 1, "upper": rows["prediction"] + rows["x_a"].exp()}
 
     @classmethod
     def needs(cls, options: Options, schema: Schema) -> list[Need]:

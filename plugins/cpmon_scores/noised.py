@@ -59,6 +59,11 @@ class Noised(Score):
         self._places = [setup.index(name) for name in _columns(setup.classes) if name in setup.indices]
 
     @classmethod
+    def example(cls, rows: pl.DataFrame) -> tuple[dict[str, Any], dict[str, Any]]:
+        outputs = rows.select("^(prediction|p_.*)$")
+        return {"delta": 0.1}, {f"noised_{column.name}": 0.9 * column + 0.1 / 3 for column in outputs}
+
+    @classmethod
     def needs(cls, options: NoiseOptions, schema: Schema) -> list[Need]:
         task = "classification" if schema.classify else "regression"
         if task not in _base(options, schema.classify).tasks:

@@ -1,6 +1,9 @@
 """The residual in units of a scale that the model logs."""
 
 import sys
+from typing import Any
+
+import polars as pl
 
 from cpmon.plugin import Block, Floats, Need, Options, Schema, Score, hookimpl, interval_fit
 
@@ -29,6 +32,10 @@ class Normalized(Score):
     Options = NormalizedOptions
     tasks = ("regression",)
     pure = True
+
+    @classmethod
+    def example(cls, rows: pl.DataFrame) -> tuple[dict[str, Any], dict[str, Any]]:
+        return {}, {"scale": (0.3 * rows["x_a"]).exp()}
 
     @classmethod
     def needs(cls, options: NormalizedOptions, schema: Schema) -> list[Need]:
