@@ -53,7 +53,8 @@ class DtACI(Method):
     >>> round(monitor.status()["details"]["dtaci"]["level"], 7)
     0.1031875
 
-    Reference: Gibbs and Candès (2024), Conformal Inference for Online Prediction with Arbitrary Distribution Shifts.
+    Reference: Gibbs and Candès (2024), Conformal Inference for Online Prediction with Arbitrary
+    Distribution Shifts.
     """
 
     name = "dtaci"

@@ -9,7 +9,7 @@ import numpy as np
 from cpmon.plugin import Array, Bools, Floats, Ints, kernel
 from cpmon_scores.learned.inputs import encode
 from cpmon_scores.learned.network import AVERAGED, HIDDEN, STEPS, TRAINED, average, backward, forward, recall
-from cpmon_scores.learned.stack import SIGNALS, add_loss, age_group, blend, settle
+from cpmon_scores.learned.stack import SIGNALS, add_loss, age_group, blend, count_label, settle, trusted
 
 RATES = (0.25, 0.03, 0.006)
 """How fast each of the running class frequencies forgets."""
@@ -72,7 +72,8 @@ def scan(
                     own[at + 1 + j] = np.log(
                         np.float32(frequencies[SEEN, j, k] / frequencies[EXPECTED, j, k])
                     )
-        stack = stacks[int(own[_GROUP]), 0]
+        group = int(own[_GROUP])
+        stack = stacks[group if is_label[i] else trusted(stacks, group), 0]
         for k in range(classes):
             for j in range(KEPT_PER_CLASS):
                 signals[k, 1 + j] = own[KEPT + k * KEPT_PER_CLASS + j]
@@ -93,7 +94,8 @@ def scan(
         for k in range(classes):
             targets[place, k] = signals[k, 0]
         targets[place, classes] = truth
-        _judge(stack, own[_GROUP], signals, chance, truth)
+        count_label(stacks, group)
+        _judge(stack, group, signals, chance, truth)
         _count(frequencies, targets[place], own, chance, truth)
         for step in range(STEPS):
             place = recall(recent["labels"], step, len(memory))
@@ -121,7 +123,7 @@ def _softmax(values: Floats) -> int:
 
 
 @kernel
-def _judge(stack: Floats, group: float, signals: Floats, chance: Floats, truth: int) -> None:
+def _judge(stack: Floats, group: int, signals: Floats, chance: Floats, truth: int) -> None:
     """Train a stack by the log loss. The last row of `signals` is room for their mean."""
     mean = signals[-1]
     for j in range(SIGNALS):

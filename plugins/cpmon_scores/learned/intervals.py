@@ -19,8 +19,8 @@ from cpmon_scores.learned.network import (
     forward,
     recall,
 )
-from cpmon_scores.learned.recent import ABOVE, BELOW, SHIFTS, bounded, clip, follow, note, read
-from cpmon_scores.learned.stack import AGES, SIGNALS, add_loss, age_group, blend, settle
+from cpmon_scores.learned.recent import ABOVE, BELOW, SHIFTS, Record, bounded, clip, follow, note, read
+from cpmon_scores.learned.stack import AGES, SIGNALS, add_loss, age_group, blend, count_label, settle, trusted
 
 OUTPUTS = 2
 CENTRE = 2
@@ -34,7 +34,8 @@ _WIDTHS = _SHIFTS + SHIFTS
 KEPT = _WIDTHS + 4
 
 _BY_AGE = np.dtype([("error", "f8", 3), ("run", "f8"), ("run_power", "f8"), ("power", "f8")])
-"""Running means of the error's size at three rates, of the signed error, and of the square of each."""
+"""Running means of the error's size at three rates, of the signed error (`run`), and of the squares of
+that mean and of the error itself."""
 _ERROR_RATES = (0.6, 0.12, 0.001)
 _RUN_RATE, _POWER_RATE, _BURST_RATE = 0.03, 0.002, 0.15
 _LOG_REACH = 4.0
@@ -112,7 +113,7 @@ def scan(
 
 @kernel
 def _train(
-    recent: Array, weights: Array, memory: Array, residuals: Floats, hidden: Array, blame: Array, out: Array
+    recent: Record, weights: Array, memory: Array, residuals: Floats, hidden: Array, blame: Array, out: Array
 ) -> None:
     """Step towards the centre and the log size of residuals. No label can pull harder than a few sizes."""
     for step in range(STEPS):
@@ -147,7 +148,7 @@ def _reach_signals(own: Array, signals: Floats) -> None:
 @kernel
 def _issue(stacks: Floats, by_age: Array, own: Array, signals: Floats) -> None:
     """Blend the centre, and the reach on each side of it."""
-    group = int(own[_GROUP])
+    group = trusted(stacks, int(own[_GROUP]))
     _centre_signals(own, signals)
     own[CENTRE] = blend(stacks[group, CENTRE], signals)
     errors = by_age[group]["error"]
@@ -160,10 +161,11 @@ def _issue(stacks: Floats, by_age: Array, own: Array, signals: Floats) -> None:
 
 @kernel
 def _judge(
-    recent: Array, stacks: Floats, by_age: Array, residual: float, own: Array, signals: Floats
+    recent: Record, stacks: Floats, by_age: Array, residual: float, own: Array, signals: Floats
 ) -> float:
     """Train the stacks on a row as it was issued, and return its residual cut to what can be believed."""
     group, size = int(own[_GROUP]), np.exp(np.float64(own[_LOG_SIZE]))
+    count_label(stacks, group)
     past, spread = by_age[group], (own[BELOW] + own[ABOVE]) / 4.4
     # A lone wild label is cut short. A run of them is a shift, and is believed five times further each time.
     limit = min(10 * max(spread, 1.0, abs(recent["error"]) / size / 2), 1e3)
@@ -204,7 +206,7 @@ def _judge(
 
 
 @kernel
-def _evidence(past: Array, error: float) -> float:
+def _evidence(past: Record, error: float) -> float:
     """Return what a label counts for: 1 if errors are independent, and less the longer they run together."""
     past["run"] += _RUN_RATE * (error - past["run"])
     past["run_power"] += _POWER_RATE * (past["run"] ** 2 * 2 / _RUN_RATE + TINY - past["run_power"])

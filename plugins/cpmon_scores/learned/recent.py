@@ -1,9 +1,14 @@
 """What the latest labels of a regression say about the next: quick learners on what the network left over."""
 
+from typing import Any, TypeAlias
+
 import numpy as np
 
 from cpmon.plugin import Array, inline, kernel, reduction
 from cpmon_scores.learned.network import HIDDEN, TINY
+
+Record: TypeAlias = Any
+"""One item of a structured array."""
 
 BELOW, ABOVE = range(2)
 SHIFTS = 6
@@ -44,7 +49,7 @@ def clip(value: float, limit: float) -> float:
 
 
 @kernel
-def note(recent: Array, row: int, label: float, prediction: float) -> None:
+def note(recent: Record, row: int, label: float, prediction: float) -> None:
     """Count a label, and follow the outermost labels and the model's bias and typical error."""
     recent["labels"] += 1
     recent["row"] = row
@@ -71,7 +76,7 @@ def note(recent: Array, row: int, label: float, prediction: float) -> None:
 
 
 @kernel
-def _start_bias(recent: Array, residual: float) -> None:
+def _start_bias(recent: Record, residual: float) -> None:
     """Set the bias to the median of the first residuals, which are kept in order."""
     first, place = recent["first"], recent["labels"] - 1
     while place and first[place - 1] > residual:
@@ -83,7 +88,7 @@ def _start_bias(recent: Array, residual: float) -> None:
 
 
 @kernel
-def bounded(recent: Array, value: float, prediction: float) -> float:
+def bounded(recent: Record, value: float, prediction: float) -> float:
     """Hold a bound at an edge where labels pile up, such as 0 for counts, unless the model is past it."""
     if recent["ties"][ABOVE] >= _TIES and prediction <= recent["edge"][ABOVE]:
         value = min(value, recent["edge"][ABOVE])
@@ -93,7 +98,7 @@ def bounded(recent: Array, value: float, prediction: float) -> float:
 
 
 @reduction
-def _guesses(recent: Array, tables: Array, codes: Array, hidden: Array) -> tuple[float, ...]:
+def _guesses(recent: Record, tables: Array, codes: Array, hidden: Array) -> tuple[float, ...]:
     """Return what each quick learner makes of a row, and its squared distance from the newest label's."""
     drift = change = level = noise = distance = np.float32(0)
     for unit in range(len(hidden)):
@@ -109,7 +114,7 @@ def _guesses(recent: Array, tables: Array, codes: Array, hidden: Array) -> tuple
 
 @kernel
 def read(
-    recent: Array,
+    recent: Record,
     tables: Array,
     codes: Array,
     hidden: Array,
@@ -132,7 +137,7 @@ def read(
 
 @kernel
 def follow(
-    recent: Array,
+    recent: Record,
     tables: Array,
     codes: Array,
     hidden: Array,

@@ -9,26 +9,43 @@ import numpy as np
 from cpmon.plugin import Floats, inline, kernel
 
 SIGNALS = 8
-GRADIENT, WEIGHT, PRIOR = range(SIGNALS, SIGNALS + 3)
-"""The rows of a stack that follow its matrix of second derivatives."""
+GRADIENT, WEIGHT, PRIOR, IDLE = range(SIGNALS, SIGNALS + 4)
+"""The rows of a stack that follow its matrix of second derivatives. `IDLE` starts with the number of labels
+since the last one of this age."""
 
 AGES = (0, 2, 8, 32, 128)
 """A typical number of predictions since that of the newest label, for each stack."""
 
 _FORGETTING = 1e-3
+_STALE = 100
 
 
 def new_stacks(*priors: list[float]) -> Floats:
     """Return a stack for each age and prior, with the weights at the prior."""
-    stacks = np.zeros((len(AGES), len(priors), SIGNALS + 3, SIGNALS))
+    stacks = np.zeros((len(AGES), len(priors), SIGNALS + 4, SIGNALS))
     for place, prior in enumerate(priors):
-        stacks[:, place, WEIGHT:, : len(prior)] = prior
+        stacks[:, place, WEIGHT:IDLE, : len(prior)] = prior
     return stacks
 
 
 @inline
 def age_group(age: int) -> int:
     return (age >= 1) + (age >= 4) + (age >= 16) + (age >= 64)
+
+
+@kernel
+def count_label(stacks: Floats, group: int) -> None:
+    for other in range(len(stacks)):
+        stacks[other, 0, IDLE, 0] = 0 if other == group else stacks[other, 0, IDLE, 0] + 1
+
+
+@kernel
+def trusted(stacks: Floats, group: int) -> int:
+    """Return this group, or an older one if only that gets labels, as when every tenth row is audited."""
+    for older in range(group, len(stacks)):
+        if stacks[older, 0, IDLE, 0] < _STALE:
+            return older
+    return group
 
 
 @kernel
