@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cpmon
-from traffic import calibrated, log
+from traffic import calibrated, log, reloaded
 
 
 def test_a_saved_monitor_is_arrays_and_strict_json_under_the_name_given(tmp_path):
@@ -42,3 +42,9 @@ def test_settings_survive(tmp_path):
     monitor = calibrated(method="aci", name="eta", alpha=0.2, max_age_days=None, options={"window": None})
     monitor.save(str(tmp_path / "eta"))
     assert cpmon.Monitor.load(str(tmp_path / "eta")).config == monitor.config
+
+
+def test_an_option_that_is_a_path_is_saved(tmp_path):
+    (path := tmp_path / "policies.csv").write_text("policy_0\n1\n1\n")
+    monitor = reloaded(cpmon.Monitor(method="known_acquisition", options={"policies": path}))
+    assert str(monitor.config.options["policies"]) == str(path)

@@ -228,3 +228,10 @@ def test_numbers_at_the_edge_of_floating_point_leave_a_summary_in_json(method):
     result = cpmon.replay({"prediction": predictions, "label": labels}, warmup=200, method=method)
     assert json.loads(json.dumps(result.summary, allow_nan=False))["predictions"] == 700
     assert not result.rows["lower"].is_nan().any()
+
+
+def test_calibration_labels_that_are_none_of_the_classes_are_reported():
+    monitor = cpmon.Monitor(method="split")
+    monitor.calibrate([CLASSES | {"label": index % 3} for index in range(30)])
+    assert monitor.predict_one(CLASSES).threshold == math.inf
+    assert any("none of the classes" in note for note in monitor.status()["notes"])

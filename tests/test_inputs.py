@@ -219,3 +219,19 @@ def test_the_callers_arrays_are_neither_changed_nor_kept():
     columns["prediction"][:] = 1000
     monitor.observe_one(3, 18)
     assert monitor.status()["coverage"] == 1
+
+
+@pytest.mark.parametrize(
+    "id", [datetime(2024, 1, 1), pd.Timestamp("2024-01-01 08:30"), 1.5e-7, 1e20], ids=repr
+)
+def test_an_id_joins_itself_between_a_frame_and_a_single_call(id):
+    monitor = calibrated()
+    monitor.predict([{"id": id, "prediction": 0}])
+    monitor.observe_one(id, 1)
+    assert figures(monitor, "labelled", "waiting_labels") == (1, 0)
+
+
+def test_binary_labels_that_never_name_the_class_are_not_all_taken_for_the_other():
+    monitor = cpmon.Monitor(method="split")
+    monitor.calibrate({"p_churn": [0.75, 0.25] * 10, "label": ["yes", "no"] * 10})
+    assert monitor.predict_one({"p_churn": 0.9}).threshold == 0.25

@@ -23,6 +23,20 @@ METHODS = {
     "nexcp+aci": {"window": 100},
     "dtaci": {"window": 100},
 }
+ROW = pl.int_range(pl.len())
+LAYOUTS = {
+    "plain": ({}, {}),
+    "segments": (
+        {"segment": "place", "calibrate_per": "segment", "max_segments": 4},
+        {"place": ROW % 2 + ROW // 200},
+    ),
+    "classes": ({"calibrate_per": "class"}, {}),
+    "versions": ({"warmup": 60}, {"model_version": (ROW + ROW % 3 * 40) // 300}),
+    "levels": ({"alpha": [0.1, 0.3]}, {}),
+    "times": ({"max_age_days": 1}, {"timestamp": 1.7e9 + ROW // 70 * 50_000}),
+    "sampled labels": ({}, {"label_probability": 1 / (1 + ROW % 3)}),
+}
+"""Further settings, and the columns that go with them."""
 seeds = st.integers(0, 2**32)
 cuts = st.lists(st.sampled_from([1, 2, 3, 17, 1000]), min_size=1, max_size=5).map(lambda sizes: [*sizes, 40])
 # A failing seed is no easier to read for being small.
@@ -36,10 +50,13 @@ def everywhere(test):
 class Case:
     """A monitor's settings, calibration rows and events, among them repeats, bad rows and early labels."""
 
-    def __init__(self, task, method, seed, calibrates=True):
+    def __init__(self, task, method, seed, calibrates=True, layout="plain"):
         rng = np.random.default_rng(seed)
         frame = log(task, CALIBRATION + ROWS, seed, change=CALIBRATION + 250)
+        chosen, columns = LAYOUTS[layout]
+        frame = frame.with_columns(**columns)
         self.settings = {"method": method, "options": METHODS[method], "warmup": CALIBRATION, "seed": seed}
+        self.settings |= chosen
         self.calibration = frame[: CALIBRATION * calibrates]
         self.events = events_of(frame[CALIBRATION:], arrivals(ROWS, "bursts", seed))
         output = "prediction" if task == "regression" else "p_a"
@@ -151,6 +168,34 @@ def test_resume_equals_run(task, method, seed, places, calibrates):
         saved, monitor = monitor, reloaded(monitor)
         assert monitor.status() == saved.status()
     assert (results, monitor.status()) == case.run()
+
+
+@pytest.mark.parametrize("method", ["auto", "nexcp+aci"])
+@pytest.mark.parametrize("layout", list(LAYOUTS)[1:])
+@few
+@given(task=st.sampled_from(TASKS), seed=seeds, sizes=cuts, calibrates=st.booleans())
+def test_cuts_and_restarts_do_not_matter_in_any_layout(method, layout, task, seed, sizes, calibrates):
+    case = Case("classification" if layout == "classes" else task, method, seed, calibrates, layout)
+    monitor, results = case.monitor(), []
+    for start in range(0, len(case.events), 270):
+        monitor = reloaded(monitor)
+        results += send(monitor, case.events[start : start + 270], itertools.cycle([1, *sizes]))
+    expected, status = case.run()
+    assert results == expected
+    assert monitor.status() == status
+
+
+@pytest.mark.parametrize("layout", list(LAYOUTS)[1:])
+@few
+@given(seed=seeds, row=st.integers(CALIBRATION, CALIBRATION + ROWS - 2), delay=st.sampled_from([0, 40]))
+def test_a_log_that_ends_sooner_gets_the_same_sets_in_any_layout(layout, seed, row, delay):
+    chosen, columns = LAYOUTS[layout]
+    frame = log("classification", CALIBRATION + ROWS, seed, change=300).with_columns(**columns)
+    whole, part = (
+        answers(cpmon.replay(each, label_delay=delay, **chosen | {"warmup": CALIBRATION}).rows)
+        for each in (frame, frame[: row + 1])
+    )
+    assert whole[: len(part)] == part
 
 
 @pytest.mark.parametrize("task", TASKS)

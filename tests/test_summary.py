@@ -141,3 +141,11 @@ def test_a_summary_is_the_callers_own():
     for item in (*status["alarms"], *status["regime_changes"], *status["details"].values()):
         item.clear()
     assert repr(monitor.status()) == expected
+
+
+def test_one_stray_row_with_bounds_does_not_silence_the_verdict_for_good():
+    monitor = cpmon.Monitor(method="split")
+    monitor.calibrate(DRIFTING[:500])
+    monitor.predict_one({"prediction": 0, "lower": -1, "upper": 1})
+    monitor.predict(DRIFTING[500:])
+    assert monitor.status()["verdict"] == "failing"

@@ -108,7 +108,7 @@ def from_p_values(p_values, method, size=9999, **settings):
     """Send labels with these p-values in a frozen window. Returns all levels and the misses."""
     settings["options"] = settings["options"] | {"window": None}
     monitor = calibrated(range(1, size + 1), method, **settings)
-    levels, misses = [monitor.config.alpha], []
+    levels, misses = [settings["alpha"]], []
     for p_value in p_values:
         label = size + 2 - round(p_value * (size + 1)) - 0.5
         misses.append(int(not monitor.predict_one({"prediction": 0, "label": label}).upper >= label))

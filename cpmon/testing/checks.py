@@ -93,7 +93,7 @@ def instances_share_nothing(trial: Trial) -> None:
 
 
 def takes_odd_rows(trial: Trial) -> None:
-    """Few calibration rows, equal scores, rows without an id and unknown classes raise no error."""
+    """One calibration row, equal scores, no ids, wild labels and a new segment raise no error."""
     log = trial.log()
     for calibration in (log[:1], log[[0] * 30].drop("id")):
         monitor = trial.monitor(calibration)
@@ -101,6 +101,8 @@ def takes_odd_rows(trial: Trial) -> None:
         odd = pl.lit("none of them") if trial.task == "classification" else pl.col("label") * 1e12
         monitor.predict(log[:CALIBRATION].with_columns(label=odd))
         monitor.status()
+    segmented = trial.monitor(log.with_columns(place=pl.lit("old")), segment="place", calibrate_per="segment")
+    segmented.predict(log[CALIBRATION:].with_columns(place=pl.lit("new")))
 
 
 def scores_invert(trial: Trial) -> None:

@@ -58,8 +58,8 @@ class Trial:
         """Send all events at once, so that blocks are long and hold both predictions and labels."""
         return replay(log[CALIBRATION:], calibration=log[:CALIBRATION], **self.settings | settings)
 
-    def monitor(self, log: pl.DataFrame) -> Monitor:
-        monitor = Monitor(**self.settings)
+    def monitor(self, log: pl.DataFrame, **settings: Any) -> Monitor:
+        monitor = Monitor(**self.settings | settings)
         monitor.calibrate(log[:CALIBRATION])
         return monitor
 

@@ -29,7 +29,9 @@ def summary(cli, *words):
 @pytest.mark.parametrize("ending", WRITERS)
 def test_json_is_the_summary_of_the_same_replay_in_python(cli, task, ending):
     frame = log(task, 900, change=500)
-    printed = summary(cli, written(frame, f"eta.{ending}"), "--warmup", 200, "--label-delay", 9)
+    printed = summary(
+        cli, written(frame, f"eta.{ending}"), "--warmup", 200, "--label-delay", 9, "--name", "eta"
+    )
     assert printed == cpmon.replay(frame, warmup=200, label_delay=9, name="eta").summary
 
 
