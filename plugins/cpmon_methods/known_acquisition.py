@@ -20,7 +20,6 @@ from cpmon.plugin import (
     Schema,
     Setup,
     Weights,
-    Window,
     hookimpl,
 )
 from cpmon_methods import permanents
@@ -29,6 +28,8 @@ from cpmon_methods.policies import Policies
 POLICY, JOINS, POOL_INDEX = "policy", "to_calibration", "pool_index"
 CELLS_PER_LABEL = 2**14
 """Acquired points wait until there is one for this many cells of the programme, or a new policy comes."""
+LONGEST = 1024
+"""The most events in one call, so that finding the next cut does not read a whole log."""
 SCORE, VERSION, INPUTS = range(3)
 """The columns of a point."""
 
@@ -132,15 +133,14 @@ class KnownAcquisition(Method):
 
     def span(self, block: Block) -> int:
         """Stop where the policy changes, and after the label that fills the quota."""
+        block = block.take(slice(LONGEST))
         versions = block.columns[:, self._places[0]]
         changes, joining = np.flatnonzero(versions != versions[0]), np.flatnonzero(self._joining(block))
         missing = 1 if self._due(versions[0]) else self.quota - len(self.waiting)
         return int(min([len(block), *changes[:1], *joining[missing - 1 : missing] + 1]))
 
     @hookimpl
-    def weight(self, block: Block, score: Floats, window: Window) -> Weights:
-        if window.slides:
-            raise InputError("known_acquisition keeps its own calibration set; set the option window to None")
+    def weight(self, block: Block, score: Floats) -> Weights:
         points = self._points(block, score)
         version, scores = float(points[0, VERSION]), None
         if self._due(version):

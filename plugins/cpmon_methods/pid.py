@@ -21,7 +21,7 @@ from cpmon.plugin import (
     covers,
     hookimpl,
     inline,
-    kernel,
+    scan,
 )
 
 RECENT = 100
@@ -123,9 +123,10 @@ class PID(Method):
     def threshold_correction(self, block: Block, threshold: Floats, score: Floats, fit: Floats) -> Floats:
         if self.options.scorecast:
             threshold = block.columns[:, self.setup.index(self.options.scorecast)].copy()
-        kept = self.control, self.recent, self._issued.values
-        events = block.slot, block.label, fit, score, threshold
-        return _steer(*kept, *events, self.setup.classify, *self._settings)
+        arrays = self.control, self.recent, self._issued.values, block.slot, block.label
+        result = np.zeros(len(threshold))
+        _steer(*arrays, fit, score, threshold, result, self.setup.classify, *self._settings)
+        return result
 
     def promise(self) -> Guarantee:
         if self.options.decay is None:
@@ -148,7 +149,7 @@ def _range(recent: Floats, count: int) -> float:
     return float(high - low)
 
 
-@kernel
+@scan
 def _steer(
     controls: Array,
     recent: Floats,
@@ -158,6 +159,7 @@ def _steer(
     fit: Floats,
     score: Floats,
     forecast: Floats,
+    result: Floats,
     classify: bool,
     alpha: float,
     eta: float,
@@ -166,8 +168,8 @@ def _steer(
     c_sat: float,
     patience: float,
     decay: float,
-) -> Floats:
-    control, result = controls[0], np.zeros(len(slot))
+) -> None:
+    control = controls[0]
     for i in range(len(slot)):
         issue = issued[slot[i]]
         if np.isnan(label[i]):
@@ -196,4 +198,3 @@ def _steer(
         if np.isfinite(score[i]):
             recent[control["scores"] % len(recent)] = score[i]
             control["scores"] += 1
-    return result

@@ -9,6 +9,9 @@ from pydantic import Field
 
 from cpmon.plugin import Block, Floats, Ints, Options, Score, hookimpl, kernel, uniform
 
+_SLAB = 256
+"""So many rows are sorted at a time, which keeps them in the processor's cache."""
+
 
 class APS(Score):
     """The mass of the classes ranked above y, plus U times that of y.
@@ -87,9 +90,13 @@ def _fit(
 ) -> Floats:
     # Sorting keys that carry their class in the last bits is three times as fast as argsort.
     mask = (1 << block.outputs.shape[1].bit_length()) - 1
-    keys = _keys(block.outputs, mask)
-    keys.sort(axis=1)
-    return _accumulate(keys, mask, block.row, seed, penalty, free_ranks, rank_weight)
+    fit = np.empty(block.outputs.shape)
+    for start in range(0, len(fit), _SLAB):
+        rows = slice(start, start + _SLAB)
+        keys = _keys(block.outputs[rows], mask)
+        keys.sort(axis=1)
+        _accumulate(fit[rows], keys, mask, block.row[rows], seed, penalty, free_ranks, rank_weight)
+    return fit
 
 
 @kernel
@@ -104,9 +111,16 @@ def _keys(outputs: Floats, mask: int) -> Ints:
 
 @kernel
 def _accumulate(
-    keys: Ints, mask: int, row: Ints, seed: int, penalty: float, free_ranks: int, rank_weight: float
-) -> Floats:
-    fit, classes = np.empty(keys.shape), keys.shape[1]
+    fit: Floats,
+    keys: Ints,
+    mask: int,
+    row: Ints,
+    seed: int,
+    penalty: float,
+    free_ranks: int,
+    rank_weight: float,
+) -> None:
+    classes = keys.shape[1]
     # By rank: the probability, the mass above those that tie with it, and the mass down to it.
     p, above, through = np.empty(classes), np.empty(classes), np.empty(classes)
     for i in range(len(keys)):
@@ -127,4 +141,3 @@ def _accumulate(
                     score = min(score, 1.0) if last > 0 else 1.0
                     score += penalty * max(classes - place - free_ranks, 0)
             fit[i, np.uint64(keys[i, place] & mask)] = score
-    return fit

@@ -144,7 +144,7 @@ def test_cuts_and_restarts_change_nothing(method, delay):
     rows = pl.DataFrame({"id": range(200), "policy": np.repeat([1, 2, 1, 3], 50), "pool_index": items[:200]})
     rows = rows.with_columns(prediction=0, label=rng.random(200), to_calibration=rng.random(200) < 0.5)
     events, scores = events_of(rows, arrivals(200, delay)), rng.random(500)
-    options = {"method": method, "budget": 150_000} | ({"window": None} if "+" in method else {})
+    options = {"method": method, "budget": 150_000}
     one, other = (started(table, [0] * 500, scores, items[200:], **options) for _ in range(2))
     first = send(other, events[:170], itertools.cycle([40, 3]))
     other = reloaded(other)
@@ -225,3 +225,14 @@ def test_it_runs_from_the_command_line(tmp_path, command):
         expected.summary["mean_size"],
         expected.summary["details"],
     )
+
+
+def test_a_segment_without_calibration_rows_starts_from_its_own_acquired_points():
+    options = {"policies": [[1]]}
+    monitor = cpmon.Monitor(
+        method="known_acquisition", options=options, segment="lab", calibrate_per="segment"
+    )
+    row = {"policy": 0, "pool_index": 0, "prediction": 0, "to_calibration": True}
+    monitor.calibrate([row | {"lab": "old", "label": 500}] * 99)
+    monitor.predict([row | {"lab": "new", "label": k} for k in range(1, 200)])
+    assert monitor.predict_one(row | {"lab": "new"}).threshold == 180

@@ -168,3 +168,10 @@ def test_noise_that_cannot_be_drawn_is_refused(given):
 def test_the_serving_side_loads_neither_numba_nor_polars():
     code = "import sys, cpmon_methods.smoothing; print({'numba', 'polars'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_retry_gets_its_first_answer_and_no_new_noise():
+    monitor = cpmon.Monitor(method="rscp", options={"delta": 1, "model": lambda x: x[:, 0]})
+    monitor.calibrate({"x_1": range(50), "prediction": range(50), "label": range(50)})
+    first, again, other = (monitor.predict_one({"id": id, "x_1": 1, "prediction": 1}).upper for id in "aab")
+    assert first == again != other
