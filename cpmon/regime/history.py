@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cpmon.engine.jit import Array
+from cpmon.engine.jit import Array, Ints
 
 STRETCHES = 256
 
@@ -12,6 +12,7 @@ STRETCH = np.dtype(
         *((name, "f8", 3) for name in ("issued", "infinite", "size", "labels", "misses")),
         # Of the stretch's first prediction, and the first whose label came.
         ("time", "f8"),
+        ("others", "i8"),  # how many predictions other versions had made before it
         ("example", "f8", 3),  # lower, upper and label
         ("examples", "i8"),
     ]
@@ -29,3 +30,11 @@ def halve(history: Array) -> None:
         second["examples"][lacking],
     )
     history[: STRETCHES // 2], history[STRETCHES // 2 :] = first, 0
+
+
+def place(history: Array, sheet: Array, numbers: Ints) -> None:
+    """Note where the latest predictions stand among their group's. `numbers` counts those up to and with each."""
+    shift, rows = int(sheet["shift"][0]), int(sheet["rows"][0])
+    before = rows - len(numbers)
+    for row in range(-(-before >> shift) << shift, rows, 1 << shift):
+        history["others"][row >> shift] = numbers[row - before] - 1 - row
