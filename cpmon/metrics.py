@@ -16,28 +16,47 @@ Summary = Mapping[str, Any]
 Sample = tuple[str, Mapping[str, str], float | None]
 """A metric, its labels and its value. None leaves the series out, since no figure is made up."""
 
-HELP = {
-    "monitors": "Monitors in this process.",
+MOST = 100
+"""A monitor shows at most this many segments, classes and parts, the worst first."""
+TELLING = 30
+"""With fewer labels than this, a segment's or class's coverage is mostly noise."""
+
+_COVERAGE = {
     "target_coverage_ratio": "The coverage aimed at, 1 - alpha.",
     "predictions_total": "Predictions taken in.",
-    "pending_predictions": "Predictions that await their label.",
-    "expired_predictions_total": "Predictions given up for their age or number.",
-    "waiting_labels": "Labels that came before their prediction.",
-    "unmatched_labels_total": "Labels whose prediction had expired or never came.",
-    "repeated_rows_total": "Rows that had been sent before.",
-    "rejected_rows_total": "Rows set aside.",
-    "rejected_rows_by_reason_total": "Rows set aside, for each reason that has occurred.",
-    "calibration_rows": "Rows of the present calibration.",
-    "regime": "1 for the regime that the traffic is in.",
-    "active_method": "1 for the method that makes the sets now.",
     "served": "1 for the watched method that stands for what the model's users get.",
     "labels_total": "Labels held against the method's sets.",
     "misses_total": "Labels that lay outside their set.",
     "coverage_ratio": "Coverage of the latest labels.",
     "coverage_alarm": "1 while there is strong evidence that coverage is below target.",
+}
+HELP = {
+    "monitors": "Monitors in this process.",
+    **_COVERAGE,
+    "failing": "1 while the served method of the monitor, or of any version or group, has its alarm up.",
+    "warming_up": "1 until the monitor is calibrated.",
+    "calibration_rows": "Rows of the present calibration.",
+    "regime": "1 for the regime that the traffic is in.",
+    "active_method": "1 for the method that makes the sets now.",
+    "feature_shift_ratio": "How far the most moved features lie from calibration, from 0 to 1.",
     "sets_total": "Sets issued.",
     "infinite_sets_total": "Sets of infinite size.",
     "set_size_total": "Summed size of the finite sets: width of intervals, or number of classes.",
+    "segment_coverage_ratio": "The served method's coverage of a segment.",
+    "segment_labels": "Labels behind a segment's coverage.",
+    "class_coverage_ratio": "The served method's coverage of a true class.",
+    "class_labels": "Labels behind a class's coverage.",
+    "weak_classes": "Classes whose coverage is far below target.",
+    "pending_predictions": "Predictions that await their label.",
+    "expired_predictions_total": "Predictions given up for their age or number.",
+    "waiting_labels": "Labels that came before their prediction.",
+    "unmatched_labels_total": "Labels whose prediction had expired or never came.",
+    "label_delay_seconds": "Recent mean time from a prediction to its label.",
+    "last_label_timestamp_seconds": "When a label last joined its prediction.",
+    "repeated_rows_total": "Rows that had been sent before.",
+    "rejected_rows_total": "Rows set aside.",
+    "rejected_rows_by_reason_total": "Rows set aside, for each reason that has occurred.",
+    **{f"part_{name}": f"{text} By model version, group and alpha." for name, text in _COVERAGE.items()},
 }
 """Each metric's meaning, by its name after `cpmon_`. Those that end in `_total` are counters."""
 
@@ -89,29 +108,63 @@ def families(summaries: Iterable[Summary]) -> list[Metric]:
 
 
 def _samples(summary: Summary) -> Iterator[Sample]:
-    yield "target_coverage_ratio", {}, round(1 - summary["alpha"], 15)
-    yield "predictions_total", {}, summary["predictions"]
-    yield "pending_predictions", {}, summary["pending"]
-    yield "expired_predictions_total", {}, summary["expired"]
-    yield "waiting_labels", {}, summary["waiting_labels"]
-    yield "unmatched_labels_total", {}, summary["late_labels"] + summary["orphan_labels"]
-    yield "repeated_rows_total", {}, summary["repeats"]
-    yield "rejected_rows_total", {}, summary["rejected"]
-    for reason, count in summary["rejected_reasons"].items():
-        yield "rejected_rows_by_reason_total", {"reason": reason}, count
+    yield from _coverage(summary)
+    yield from _flow(summary)
+    yield "failing", {}, summary["verdict"] == "failing"
+    yield "warming_up", {}, summary["warming_up"]
     yield "calibration_rows", {}, summary["calibration"]
     for regime in Regime.__members__:
         yield "regime", {"regime": regime}, regime == summary["regime"]
     yield "active_method", {"method": summary["method"]}, 1
+    for feature, distance in summary["shifted_features"].items():
+        yield "feature_shift_ratio", {"feature": feature}, distance
+    for method, figures in summary["methods"].items():
+        yield "sets_total", {"method": method}, figures["predictions"]
+        yield "infinite_sets_total", {"method": method}, figures["infinite_sets"]
+        yield "set_size_total", {"method": method}, figures["size_sum"]
 
+    yield from _slices("segment", summary["segments"], summary["served"])
+    yield from _slices("class", summary["classes"], summary["served"])
+    yield "weak_classes", {}, len(summary["weak_classes"]) if summary["classes"] else None
+    parts = (part for part in summary["parts"] if not part["retired"])
+    for part in sorted(parts, key=lambda part: part["verdict"] != "failing")[:MOST]:
+        key = {
+            name: str(part[name]) for name in ("model_version", "group", "alpha") if part[name] is not None
+        }
+        for name, labels, value in _coverage(part):
+            yield f"part_{name}", {**key, **labels}, value
+
+
+def _coverage(summary: Summary) -> Iterator[Sample]:
+    """Yield the figures that a monitor and each of its parts have alike."""
+    yield "target_coverage_ratio", {}, round(1 - summary["alpha"], 15)
+    yield "predictions_total", {}, summary["predictions"]
     for method, figures in summary["methods"].items():
         labels = {"method": method}
-        infinite = round(figures["infinite"] * figures["predictions"])
         yield "served", labels, method == summary["served"]
         yield "labels_total", labels, figures["labelled"]
         yield "misses_total", labels, figures["misses"]
         yield "coverage_ratio", labels, figures["recent_coverage"]
         yield "coverage_alarm", labels, figures["alarm"]
-        yield "sets_total", labels, figures["predictions"]
-        yield "infinite_sets_total", labels, infinite
-        yield "set_size_total", labels, (figures["mean_size"] or 0) * (figures["predictions"] - infinite)
+
+
+def _flow(summary: Summary) -> Iterator[Sample]:
+    yield "pending_predictions", {}, summary["pending"]
+    yield "expired_predictions_total", {}, summary["expired"]
+    yield "waiting_labels", {}, summary["waiting_labels"]
+    yield "unmatched_labels_total", {}, summary["late_labels"] + summary["orphan_labels"]
+    yield "label_delay_seconds", {}, summary["label_delay_seconds"]
+    yield "last_label_timestamp_seconds", {}, summary["last_label_time"]
+    yield "repeated_rows_total", {}, summary["repeats"]
+    yield "rejected_rows_total", {}, summary["rejected"]
+    for reason, count in summary["rejected_reasons"].items():
+        yield "rejected_rows_by_reason_total", {"reason": reason}, count
+
+
+def _slices(kind: str, table: Mapping[str, Summary], served: str) -> Iterator[Sample]:
+    """Yield the worst covered segments or classes. Those with too few labels to tell come last."""
+    seen = [(name, each[served]) for name, each in table.items() if each[served]["coverage"] is not None]
+    seen.sort(key=lambda pair: (pair[1]["labelled"] < TELLING, pair[1]["coverage"]))
+    for name, figures in seen[:MOST]:
+        yield f"{kind}_coverage_ratio", {kind: name}, figures["coverage"]
+        yield f"{kind}_labels", {kind: name}, figures["labelled"]

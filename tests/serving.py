@@ -15,7 +15,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from cpmon.service.batches import Batch
-from cpmon.service.fleet import Fleet
+from cpmon.service.roster import Roster
 from cpmon.service.routes import Routes
 from cpmon.service.settings import Settings
 
@@ -48,14 +48,14 @@ def samples(text):
     }
 
 
-def send(fleet, kind, rows, name="m", **extra):
-    return json.loads(fleet.submit(name, Batch(kind, json.dumps(rows).encode(), **extra)).result())
+def send(roster, kind, rows, name="m", **extra):
+    return json.loads(roster.submit(name, Batch(kind, json.dumps(rows).encode(), **extra)).result())
 
 
-def crash(fleet):
-    """Stop a fleet without the snapshots of an orderly stop."""
-    fleet._snapshot = lambda keeper: True
-    fleet.close()
+def crash(roster):
+    """Stop a roster without the snapshots of an orderly stop."""
+    roster._snapshot = lambda keeper: True
+    roster.close()
 
 
 def timeless(summary):
@@ -88,17 +88,17 @@ class Api(httpx.Client):
 
 @contextlib.contextmanager
 def in_thread(folder, token=None, port=0, **settings):
-    """Serve from this process. The `Api` has the fleet as an attribute."""
-    with Fleet(folder, Settings(**settings)) as fleet, socket.socket(proto=socket.IPPROTO_TCP) as listener:
+    """Serve from this process. The `Api` has the roster as an attribute."""
+    with Roster(folder, Settings(**settings)) as roster, socket.socket(proto=socket.IPPROTO_TCP) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(("127.0.0.1", port))
         listener.listen()
         config = uvicorn.Config(
-            Routes(fleet, token).application(), log_config=None, lifespan="off", ws="none"
+            Routes(roster, token).application(), log_config=None, lifespan="off", ws="none"
         )
         server = uvicorn.Server(config)
         api, thread = Api(listener.getsockname()[1]), threading.Thread(target=server.run, args=([listener],))
-        api.fleet = fleet
+        api.roster = roster
         thread.start()
         try:
             with api:

@@ -129,5 +129,8 @@ class Client:
 
 def _result(row: dict[str, Any]) -> SimpleNamespace:
     """Infinite bounds and thresholds come as text."""
-    numbers = {k: float(v) for k, v in row.items() if v in ("Infinity", "-Infinity") and k != "id"}
+    infinite = (name for name, value in row.items() if value in ("Infinity", "-Infinity"))
+    numbers = {
+        name: float(row[name]) for name in infinite if name.startswith(("lower", "upper", "threshold"))
+    }
     return SimpleNamespace(**dict.fromkeys(("lower", "upper", "set")) | row | numbers)

@@ -10,11 +10,14 @@ from typing import Any, Literal
 import polars as pl
 from pydantic_core import from_json, to_json
 
+from cpmon.config import Config
+from cpmon.logs.columns import Header
 from cpmon.logs.tables import to_frame
 from cpmon.monitor import Monitor
 from cpmon.service.problems import Refusal
 from cpmon.service.settings import Limits
 from cpmon.service.store import Entry
+from cpmon.tape import Tape
 
 Kind = Literal["calibrate", "predict", "record", "labels"]
 Rows = pl.DataFrame | dict[str, Any]
@@ -70,7 +73,7 @@ def parse(batch: Batch, limits: Limits) -> Rows:
     if columns * len(rows) * _BYTES_PER_CELL > limits.body_bytes:
         raise _too_much(f"{len(rows):,} rows of {columns:,} different keys are too many cells", "body_bytes")
     if rows and not columns:
-        raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "the rows are empty objects; give them their columns")
+        raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "the rows are empty; give them their columns")
     return rows[0] if len(rows) == 1 else to_frame(rows)
 
 
@@ -81,16 +84,19 @@ def _too_much(what: str, limit: str) -> Refusal:
 
 def apply(monitor: Monitor, batch: Batch, rows: Rows) -> tuple[bytes, Entry]:
     """Make the call, and return its reply as JSON and its entry for the journal."""
-    reply = _call(monitor, batch.kind, rows)
+    monitor.clock, monitor.tape = batch.arrived, (tape := Tape())
+    reply = to_json(_call(monitor, batch.kind, rows), inf_nan_mode="strings")
     if isinstance(rows, dict):
         encoding, body = "row", to_json(rows, inf_nan_mode="constants")
     else:
         encoding, body = "arrow", rows.write_ipc_stream(None).getvalue()
-    return to_json(reply, inf_nan_mode="strings"), Entry(batch.kind, batch.arrived, encoding, body, b"")
+    return reply, Entry(batch.kind, batch.arrived, encoding, body, tape.take())
 
 
 def repeat(monitor: Monitor, entry: Entry) -> None:
-    """Make a journalled call again."""
+    """Make a journalled call again. It issues the sets that it did then, whichever version runs now."""
+    monitor.clock, monitor.tape = entry.arrived, (tape := Tape())
+    tape.cue(entry.tape)
     rows = from_json(entry.rows) if entry.encoding == "row" else pl.read_ipc_stream(entry.rows)
     _call(monitor, entry.kind, rows)
 
@@ -99,8 +105,14 @@ def _call(monitor: Monitor, kind: str, rows: Rows) -> dict[str, Any]:
     if kind != "predict":
         take = {"calibrate": monitor.calibrate, "record": monitor.record, "labels": monitor.observe}[kind]
         return take([rows] if isinstance(rows, dict) else rows)._asdict()
-    if not isinstance(rows, dict):
-        return {"rows": monitor.predict(rows).to_dicts()}
-    answer = monitor.predict_one(rows)._asdict()
-    absent = ("lower", "upper") if monitor.binding and monitor.binding.layout.classes else ("set",)
-    return {"rows": [{column: value for column, value in answer.items() if column not in absent}]}
+    if not (isinstance(rows, dict) and _has_plain_result(monitor.config, rows)):
+        return {"rows": monitor.predict([rows] if isinstance(rows, dict) else rows).to_dicts()}
+    one = monitor.predict_one(rows)
+    sets = ("set",) if monitor.bound.layout.classes else ("lower", "upper")
+    return {"rows": [{name: getattr(one, name) for name in ("id", *sets, "threshold", "method", "regime")}]}
+
+
+def _has_plain_result(config: Config, row: dict[str, Any]) -> bool:
+    """Whether `predict` would add no columns to the usual ones, so that `predict_one` can stand in."""
+    more = len(config.alpha) > 1 or len(config.id) > 1 or config.by or config.calibrate_per == "segment"
+    return not (more or Header(row, config).role("model_version"))

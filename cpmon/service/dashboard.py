@@ -9,7 +9,7 @@ Query = tuple[str, str]
 
 SOURCE = {"type": "prometheus", "uid": "${datasource}"}
 WIDTH = 24
-_WHO = "{{monitor}} {{model_version}} {{group}} {{alpha}}"
+_WHO = "{{monitor}}"
 
 
 def _rate(metric: str) -> str:
@@ -102,7 +102,7 @@ def _panels() -> list[Json]:
         _stat(
             "Alarm",
             "Whether the sets that users get miss too often.",
-            "cpmon_coverage_alarm and cpmon_served == 1",
+            "cpmon_failing",
             **_states({"none": "green", "FAILING": "red"}),
         ),
         _stat(
@@ -130,12 +130,12 @@ def _panels() -> list[Json]:
         _timeline("Active method", "The method that makes the sets.", "cpmon_active_method", "method"),
         _bars(
             "Worst segments",
-            "Coverage over the shown time, of segments with at least 30 labels in it.",
+            "Served coverage of segments with at least 30 labels.",
             (_worst("segment"), f"{_WHO} {{{{segment}}}}"),
         ),
         _bars(
             "Worst classes",
-            "Coverage over the shown time, of true classes with at least 30 labels in it.",
+            "Served coverage of true classes with at least 30 labels.",
             (_worst("class"), f"{_WHO} {{{{class}}}}"),
         ),
         _bars(
@@ -157,7 +157,7 @@ def _panels() -> list[Json]:
         _lines(
             "Label delay",
             "Mean time from a prediction to its label.",
-            (f"{_rate('label_delay_seconds')} / ({_rate('timed_labels')} > 0)", _WHO),
+            ("cpmon_label_delay_seconds", _WHO),
             unit="s",
             min=0,
         ),
@@ -167,6 +167,18 @@ def _panels() -> list[Json]:
             (f"{_rate('infinite_sets')} / ({_rate('sets')} > 0)", by_method),
             unit="percentunit",
             min=0,
+        ),
+        _lines(
+            "Versions, groups and alphas",
+            "Served coverage of the ten that lie furthest below their target.",
+            (
+                "cpmon_part_coverage_ratio and "
+                "bottomk(10, (cpmon_part_coverage_ratio and cpmon_part_served == 1)"
+                " - ignoring (method) group_left () cpmon_part_target_coverage_ratio)",
+                _WHO + " {{model_version}} {{group}} alpha {{alpha}}",
+            ),
+            unit="percentunit",
+            max=1,
         ),
         _lines(
             "Ingest latency",
@@ -182,9 +194,8 @@ def _panels() -> list[Json]:
     ]
 
 
-def _worst(part: str) -> str:
-    misses, labels = (f"increase(cpmon_{part}_{count}_total[$__range])" for count in ("misses", "labels"))
-    return f"bottomk(10, 1 - {misses} / ({labels} >= 30))"
+def _worst(kind: str) -> str:
+    return f"bottomk(10, cpmon_{kind}_coverage_ratio and cpmon_{kind}_labels >= 30)"
 
 
 def document() -> Json:

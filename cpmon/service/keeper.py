@@ -12,7 +12,7 @@ from concurrent.futures import Executor, Future
 from http import HTTPStatus
 from typing import Any
 
-from cpmon.errors import CpmonError, InputError, PluginError
+from cpmon.errors import InputError
 from cpmon.monitor import Monitor
 from cpmon.service import batches
 from cpmon.service.batches import Batch
@@ -167,8 +167,8 @@ class Keeper:
                         replies[batch.key] = Reply(_fingerprint(batch), reply)
                 outcomes.append(reply)
             except Exception as error:
-                # cpmon's own errors leave a monitor whole. Of any other, nothing is known.
-                whole &= isinstance(error, CpmonError)
+                # Any other error may have left a trace that the journal lacks.
+                whole &= isinstance(error, InputError | Refusal)
                 outcomes.append(error)
                 self._complain(error)
 
@@ -192,6 +192,9 @@ class Keeper:
             self._whole()
         except Exception as error:
             self._complain(error)
+        if self.debt and self._store.writable:
+            # The failure may well come again, so ask for the snapshot that makes reading back quick.
+            self.debt += self._limits.replay_seconds
 
     def _earlier_reply(self, batch: Batch, replies: dict[str, Reply]) -> bytes | None:
         if batch.key is None:
@@ -206,7 +209,7 @@ class Keeper:
         """Log an error, unless it is the same as the last one."""
         if (complaint := str(error)) != self._complaint:
             self._complaint = complaint
-            fault = isinstance(error, PluginError) or not isinstance(error, InputError | Refusal)
+            fault = not isinstance(error, InputError | Refusal)
             log.warning("Monitor %r refused a call: %r", self.name, complaint, exc_info=fault and error)
 
 

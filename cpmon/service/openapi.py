@@ -67,7 +67,7 @@ SCHEMAS = {
         upper=_REAL,
         set=_either("array", "null") | {"items": _TEXT},
     )
-    | {"description": "All but `id` are null for a row that was set aside."},
+    | {"description": "Null for a row that was set aside. Several alphas add columns such as `lower_80`."},
     "Summary": _record(
         {
             "name": _TEXT,

@@ -18,8 +18,8 @@ from starlette.routing import Route
 from cpmon.errors import CpmonError, InputError
 from cpmon.service import gate, openapi, page
 from cpmon.service.batches import MAX_KEY, Batch, Kind
-from cpmon.service.fleet import Fleet
 from cpmon.service.problems import Refusal
+from cpmon.service.roster import Roster
 from cpmon.service.store import log
 from cpmon.service.telemetry import Telemetry
 
@@ -33,17 +33,17 @@ _EVERY_ANSWER = {
     "X-Content-Type-Options": "nosniff",
 }
 _BY_STATUS = {
-    HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": 'Bearer realm="cpmon", Basic realm="cpmon"'},
-    HTTPStatus.SERVICE_UNAVAILABLE: {"Retry-After": "1"},
+    HTTPStatus.UNAUTHORIZED: [("WWW-Authenticate", f'{way} realm="cpmon"') for way in ("Bearer", "Basic")],
+    HTTPStatus.SERVICE_UNAVAILABLE: [("Retry-After", "1")],
 }
 
 
 class Routes:
     """Whatever can take long runs on another thread, so that the event loop stays free for the rest."""
 
-    def __init__(self, fleet: Fleet, token: str | None) -> None:
-        self._fleet, self._token = fleet, token
-        self._telemetry = Telemetry(fleet, get_args(Kind))
+    def __init__(self, roster: Roster, token: str | None) -> None:
+        self._roster, self._token = roster, token
+        self._telemetry = Telemetry(roster, get_args(Kind))
 
     def application(self) -> Starlette:
         monitor = "/v1/monitors/{name}"
@@ -94,19 +94,19 @@ class Routes:
         key = request.headers.get("idempotency-key") or None
         if key and len(key) > MAX_KEY:
             raise Refusal(HTTPStatus.BAD_REQUEST, f"an Idempotency-Key has at most {MAX_KEY} characters")
-        batch = Batch(kind, await read_body(request, self._fleet.settings.limits.body_bytes), key)
-        reply = await asyncio.wrap_future(self._fleet.submit(request.path_params["name"], batch))
+        batch = Batch(kind, await read_body(request, self._roster.settings.limits.body_bytes), key)
+        reply = await asyncio.wrap_future(self._roster.submit(request.path_params["name"], batch))
         return Response(reply, media_type="application/json")
 
     async def _monitor(self, request: Request) -> Response:
         name = request.path_params["name"]
         if request.method == "DELETE":
-            await asyncio.to_thread(self._fleet.delete, name)
+            await asyncio.to_thread(self._roster.delete, name)
             return Response(status_code=HTTPStatus.NO_CONTENT)
-        return await asyncio.to_thread(lambda: _json(self._fleet.summary(name)))
+        return await asyncio.to_thread(lambda: _json(self._roster.summary(name)))
 
     async def _monitors(self, _: Request) -> Response:
-        summaries = await asyncio.to_thread(self._fleet.summaries)
+        summaries = await asyncio.to_thread(self._roster.summaries)
         return _json({"monitors": [{key: each[key] for key in ("name", "verdict")} for each in summaries]})
 
     async def _metrics(self, _: Request) -> Response:
@@ -116,7 +116,7 @@ class Routes:
         return _json(openapi.document())
 
     async def _page(self, _: Request) -> Response:
-        return await asyncio.to_thread(lambda: page.render(self._fleet.summaries()))
+        return await asyncio.to_thread(lambda: page.render(self._roster.summaries()))
 
 
 async def read_body(request: Request, most: int) -> bytes:
@@ -140,8 +140,10 @@ async def read_body(request: Request, most: int) -> bytes:
 def problem(status: HTTPStatus, detail: str, headers: Mapping[str, str] | None = None) -> Response:
     """Return an RFC 9457 problem document."""
     document = {"type": "about:blank", "title": status.phrase, "status": status.value, "detail": detail}
-    headers = headers or _BY_STATUS.get(status)
-    return Response(to_json(document), status.value, headers, "application/problem+json")
+    response = Response(to_json(document), status.value, headers, "application/problem+json")
+    for header in _BY_STATUS.get(status, ()):
+        response.headers.append(*header)
+    return response
 
 
 def _json(value: Any) -> Response:

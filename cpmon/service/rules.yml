@@ -8,15 +8,40 @@ groups:
         expr: |
           cpmon_coverage_ratio
           and cpmon_served == 1
-          and cpmon_coverage_alarm == 1
           and cpmon_labels_total >= 50
+          and ignoring (method) cpmon_failing == 1
         for: 2m
         labels:
           severity: critical
         annotations:
           summary: "{{ $labels.monitor }}: the sets that users get miss too often."
-          description: "Recent coverage of {{ $labels.method }} is {{ $value | humanizePercentage }}."
+          description: "Recent coverage of {{ $labels.method }} is {{ $value | humanizePercentage }} overall."
           runbook_url: "docs/metrics.md#cpmoncoveragelow"
+
+      - alert: CpmonPartCoverageLow
+        expr: |
+          cpmon_part_coverage_ratio
+          and cpmon_part_served == 1
+          and cpmon_part_coverage_alarm == 1
+          and cpmon_part_labels_total >= 50
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.monitor }}: the sets of one model version, group or alpha miss too often."
+          description: "Its recent coverage is {{ $value | humanizePercentage }}. The labels name it."
+          runbook_url: "docs/metrics.md#cpmonpartcoveragelow"
+
+      - alert: CpmonClassCoverageLow
+        expr: |
+          cpmon_weak_classes > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.monitor }}: some classes are covered far less often than the target."
+          description: "The summary names {{ $value }} in weak_classes."
+          runbook_url: "docs/metrics.md#cpmonclasscoveragelow"
 
       - alert: CpmonModelDegraded
         expr: |

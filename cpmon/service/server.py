@@ -1,22 +1,27 @@
 """Starts the service and stops it."""
 
+import contextlib
 import gc
+import itertools
 import logging
 import signal
 import socket
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import get_args
 
 import uvicorn
 
-from cpmon.errors import InputError
+from cpmon.errors import CpmonError, InputError
+from cpmon.kinds import Task
 from cpmon.monitor import Monitor
 from cpmon.service import gate
-from cpmon.service.fleet import Fleet
+from cpmon.service.roster import Roster
 from cpmon.service.routes import Routes
 from cpmon.service.settings import Settings
 from cpmon.service.store import log
+from cpmon.testing import example_rows
 
 DRAIN_SECONDS = 20
 """After SIGTERM, how long requests that are under way may take."""
@@ -38,9 +43,9 @@ def serve(
 
     with _bind(host, port) as listener:
         _rehearse(settings)
-        with Fleet(state, settings, reset) as fleet:
+        with Roster(state, settings, reset) as roster:
             config = uvicorn.Config(
-                Routes(fleet, token).application(),
+                Routes(roster, token).application(),
                 log_config=None,
                 log_level="warning",
                 access_log=False,
@@ -75,14 +80,15 @@ def _bind(host: str, port: int) -> socket.socket:
 
 def _rehearse(settings: Settings) -> None:
     """Run each configured method on made-up rows, so that no request waits while its code is compiled."""
-    count = 1200
-    rows = [{"id": i, "prediction": i % 7, "x_a": i % 5, "label": i * 0.618 % 9} for i in range(count)]
-    for method in {settings.of(name).get("method") for name in ("", *settings.monitors)}:
-        try:
-            monitor = Monitor(method=method)
-            monitor.calibrate(rows[: count // 2])
-            monitor.predict(rows[count // 2 : -1])
-            monitor.predict_one(rows[-1])
-        except InputError:
-            # This method needs options or columns of its own, so it is compiled at its first batch.
-            continue
+    log.info("Starting. The first start on a machine compiles the engine, and takes longer.")
+    given = [settings.of(name) for name in ("", *settings.monitors)]
+    recipes = {(each.get("method"), each.get("score")) for each in given}
+    for (method, score), task in itertools.product(recipes, get_args(Task)):
+        rows = example_rows(task, 1500, change=1000)
+        # What does not fit the task, or needs options or columns of its own, is compiled at its first batch.
+        with contextlib.suppress(CpmonError):
+            monitor = Monitor(method=method, score=score)
+            monitor.calibrate(rows[:500])
+            monitor.predict(rows[500:-1])
+            monitor.predict_one(rows.row(-1, named=True))
+            monitor.status()

@@ -28,8 +28,9 @@ CREATE TABLE monitors (
     id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL UNIQUE, settings TEXT NOT NULL,
     snapshot INTEGER NOT NULL DEFAULT 0);
 CREATE TABLE journal (
-    number INTEGER PRIMARY KEY, monitor INTEGER NOT NULL, checksum INTEGER NOT NULL, kind TEXT NOT NULL,
-    arrived REAL NOT NULL, encoding TEXT NOT NULL, rows BLOB NOT NULL, tape BLOB NOT NULL);
+    number INTEGER PRIMARY KEY AUTOINCREMENT, monitor INTEGER NOT NULL, checksum INTEGER NOT NULL,
+    kind TEXT NOT NULL, arrived REAL NOT NULL, encoding TEXT NOT NULL,
+    rows BLOB NOT NULL, tape BLOB NOT NULL);
 CREATE INDEX journal_by_monitor ON journal (monitor);
 CREATE TABLE replies (
     position INTEGER PRIMARY KEY, monitor INTEGER NOT NULL, key TEXT NOT NULL, request INTEGER NOT NULL,
@@ -55,7 +56,8 @@ class Entry(NamedTuple):
 
     def checksum(self) -> int:
         """SQLite checks its own structure, but not what it holds."""
-        return zlib.crc32(self.rows, zlib.crc32(self.tape, zlib.crc32(repr(self[:3]).encode())))
+        head = f"{self.kind} {self.arrived:.6f} {self.encoding}".encode()
+        return zlib.crc32(self.rows, zlib.crc32(self.tape, zlib.crc32(head)))
 
 
 class Reply(NamedTuple):
@@ -78,6 +80,8 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._path = folder, folder / "state.sqlite"
+        self._mark = folder / "last-entry"
+        """Holds the number of the last entry, since SQLite takes a harmed log for a short one."""
         self.writable = True
         """Whether the latest write succeeded."""
         self._lock = threading.RLock()
@@ -93,7 +97,7 @@ class Store:
             undo.pop_all()
 
     def _create(self) -> None:
-        if any(self.folder.glob("*.npz")) or any(self.folder.glob("state.sqlite-wal")):
+        if self._mark.exists() or any(self.folder.glob("monitor-*.npz")):
             raise self._damaged("state.sqlite is missing")
         draft = self.folder / "draft.sqlite"
         draft.unlink(missing_ok=True)
@@ -117,12 +121,19 @@ class Store:
             )
         if soundness != "ok":
             raise self._damaged(soundness)
+        query = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'journal'"
+        written = int.from_bytes(self._mark.read_bytes()[:8]) if self._mark.exists() else 0
+        if (lost := written - self._db.execute(query).fetchone()[0]) > 0:
+            raise self._damaged(
+                f"its last {lost:,} batches are missing; delete {self._mark.name} to accept that"
+            )
 
     def open_for_writing(self) -> None:
         """Call this once all is read and found good. It clears away what a crash left half done."""
         self._db.close()
         self._db = _connect(self._path, "rw")
         self._db.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = OFF")
+        self._mark.touch()
         current = {self.snapshot_of(saved) for saved in self.monitors().values()}
         for path in set(self.folder.glob("monitor-*.npz")) - current:
             path.unlink()
@@ -181,6 +192,7 @@ class Store:
                 "INSERT INTO journal VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
                 [(monitor.id, entry.checksum(), *entry) for entry in entries],
             )
+            number = db.execute("SELECT last_insert_rowid()").fetchone()[0]
             for key, reply in replies.items():
                 last = db.execute("SELECT max(position) FROM replies").fetchone()[0] or 0
                 position = last + len(reply.body) + 2 * len(key) + 64
@@ -190,6 +202,9 @@ class Store:
                 db.execute("DELETE FROM positions WHERE source = ?", (source,))
                 if place is not None:
                     db.execute("INSERT INTO positions VALUES (?, ?)", (source, place))
+        # Written after the commit, the mark may lag and is never ahead. So it needs neither lock nor sync.
+        with contextlib.suppress(OSError), self._mark.open("r+b", buffering=0) as mark:
+            mark.write(number.to_bytes(8))
         return monitor
 
     def compact(self, saved: Saved, settings: dict[str, Any], write: Callable[[Any], None]) -> Saved:

@@ -6,17 +6,17 @@ import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from cpmon import metrics
-from cpmon.service.fleet import Fleet
+from cpmon.service.roster import Roster
 
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 5, 30)
 OUTCOMES = ("ok", "refused", "unavailable", "failed")
 
 
 class Telemetry:
-    def __init__(self, fleet: Fleet, routes: Iterable[str]) -> None:
+    def __init__(self, roster: Roster, routes: Iterable[str]) -> None:
         """`routes` are those that take rows."""
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._fleet, self._registry = fleet, prometheus.CollectorRegistry()
+        self._roster, self._registry = roster, prometheus.CollectorRegistry()
         self._registry.register(self)
         prometheus.ProcessCollector(registry=self._registry)
         requests = prometheus.Counter(
@@ -46,8 +46,8 @@ class Telemetry:
                 self._durations[route].observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
-        yield from metrics.families(self._fleet.summaries())
-        writable = self._fleet.store.writable
+        yield from metrics.families(self._roster.summaries())
+        writable = self._roster.store.writable
         yield GaugeMetricFamily("cpmon_state_writable", "0 if the latest write to disk failed.", writable)
 
     def render(self) -> bytes:

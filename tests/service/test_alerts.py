@@ -13,6 +13,7 @@ from cpmon.service import alerts
 
 RULES = {rule["alert"]: rule for group in yaml.safe_load(alerts.rules())["groups"] for rule in group["rules"]}
 DAY = 27 * 60
+STRAYS = ("rejected_rows_total", "expired_predictions_total", "unmatched_labels_total")
 
 
 def healthy():
@@ -28,7 +29,7 @@ def healthy():
         'regime{M,regime="adversarial"}': "0+0x#",
         'regime{M,regime="covariate_shift"}': "0+0x#",
     }
-    for name in "warming_up", "rejected_rows_total", "expired_predictions_total", "unmatched_labels_total":
+    for name in "failing", "warming_up", "weak_classes", *STRAYS:
         series[f"{name}{{M}}"] = "0+0x#"
     for method, served in ("auto", 1), ("baseline", 0), ("logged", 0):
         figures = {"served": f"{served}+0x#", "coverage_ratio": "0.9+0x#", "coverage_alarm": "0+0x#"}
@@ -44,13 +45,18 @@ def of(method, name):
 
 LOGGED_IS_SERVED = {of("auto", "served"): "0+0x#", of("logged", "served"): "1+0x#"}
 NO_LABELS = {of(method, "labels_total"): "7+0x#" for method in ("auto", "baseline", "logged")}
+ALARM = {"failing{M}": "1+0x#"}
+PART = {f"part_{key}": values for key, values in healthy().items() if "method" in key}
 CASES = {
     "healthy": ({}, DAY, None),
-    "served sets miss": ({of("auto", "coverage_alarm"): "1+0x#"}, 5, "CpmonCoverageLow"),
-    "logged sets miss": (LOGGED_IS_SERVED | {of("logged", "coverage_alarm"): "1+0x#"}, 5, "CpmonCoverageLow"),
-    "too few labels": (NO_LABELS | {of("auto", "coverage_alarm"): "1+0x#"}, 60, None),
+    "served sets miss": (ALARM, 5, "CpmonCoverageLow"),
+    "logged sets miss": (LOGGED_IS_SERVED | ALARM, 5, "CpmonCoverageLow"),
+    "too few labels": (NO_LABELS | ALARM, 60, None),
     "a dip that is noise": ({of("auto", "coverage_ratio"): "0.85+0x#"}, 60, None),
-    "an alarm that adapting ends": ({of("auto", "coverage_alarm"): "0 0 0 0 1 1"}, 5, None),
+    "an alarm that adapting ends": ({"failing{M}": "0 0 0 0 1 1"}, 5, None),
+    "a second alpha misses": (PART | {of("auto", "part_coverage_alarm"): "1+0x#"}, 5, "CpmonPartCoverageLow"),
+    "a part that is not served misses": (PART | {of("baseline", "part_coverage_alarm"): "1+0x#"}, 5, None),
+    "a rare class is missed": ({"weak_classes{M}": "1+0x#"}, 60, "CpmonClassCoverageLow"),
     "only the baseline misses": ({of("baseline", "coverage_alarm"): "1+0x#"}, 60, "CpmonModelDegraded"),
     "a harmless shift": (
         {'regime{M,regime="covariate_shift"}': "1+0x#", of("auto", "set_size_total"): "0+700x#"},
@@ -77,14 +83,7 @@ CASES = {
     "labels find nothing": ({"unmatched_labels_total{M}": "0+2x#"}, 60, "CpmonLabelsUnmatched"),
     "predictions expire": ({"expired_predictions_total{M}": "0+2x#"}, 60, "CpmonPredictionsExpiring"),
     "bad rows": ({"rejected_rows_total{M}": "0+2x#"}, 60, "CpmonRowsRejected"),
-    "a few strays": (
-        {
-            f"{name}_total{{M}}": "0+0.5x#"
-            for name in ("rejected_rows", "expired_predictions", "unmatched_labels")
-        },
-        120,
-        None,
-    ),
+    "a few strays": ({f"{name}{{M}}": "0+0.5x#" for name in STRAYS}, 120, None),
     "wrong requests": (
         {'ingest_requests_total{route="labels",outcome="refused"}': "0+1x#"},
         30,
@@ -102,7 +101,7 @@ CASES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("selector", "labels"), [("", ""), ('job=~"cp.*"', ',model_version="2"')])
+@pytest.mark.parametrize(("selector", "labels"), [("", ""), ('job=~"cp.*"', ',instance="a"')])
 def test_each_trouble_raises_its_alert_and_no_other(tmp_path, require, selector, labels):
     require(shutil.which("promtool"), "needs promtool")
     tests = []

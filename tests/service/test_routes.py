@@ -10,8 +10,10 @@ import pytest
 import cpmon
 import traffic
 from cpmon.service import batches
+from cpmon.service.roster import Roster
 from cpmon.service.routes import Routes
-from serving import CALIBRATION, in_thread, timeless, until
+from cpmon.service.settings import Settings
+from serving import CALIBRATION, in_thread, send, timeless, until
 
 
 def test_a_prediction_and_its_label(api):
@@ -35,6 +37,24 @@ def test_any_batches_give_the_answers_of_a_monitor(tmp_path, task):
         parts = [api.ok("predict", rows[a:b].to_dicts())["rows"] for a, b in pairwise(cuts)]
         assert [row for part in parts for row in part] == expected
         assert timeless(api.summary()) == timeless(monitor.status())
+
+
+@pytest.mark.parametrize(
+    ("settings", "extra"),
+    [
+        ({}, {"Model_Version": "2"}),
+        ({"alpha": [0.1, 0.2]}, {}),
+        ({"id": ["id", "shop"]}, {}),
+        ({"by": "shop"}, {}),
+        ({"segment": "shop", "calibrate_per": "segment"}, {}),
+    ],
+    ids=str,
+)
+def test_one_row_has_the_result_columns_of_many(tmp_path, settings, extra):
+    with Roster(tmp_path, Settings(defaults=settings | {"method": "split"})) as roster:
+        send(roster, "calibrate", [row | {"id": row["label"], "shop": "s"} | extra for row in CALIBRATION])
+        rows = [{"id": id, "prediction": 0, "shop": "s"} | extra for id in "ab"]
+        assert send(roster, "predict", rows[:1])["rows"] == send(roster, "predict", rows)["rows"][:1]
 
 
 def test_a_public_log_shows_the_counts_of_its_replay(tmp_path, shared):
@@ -169,7 +189,7 @@ def test_wrong_routes_get_problem_documents(api):
 def test_the_openapi_document_lists_every_route(api):
     paths = api.get("/openapi.json").json()["paths"]
     described = {(path, method.upper()) for path in paths for method in paths[path] if method != "parameters"}
-    routes = Routes(api.fleet, None).application().routes
+    routes = Routes(api.roster, None).application().routes
     assert described == {(route.path, method) for route in routes for method in route.methods - {"HEAD"}}
 
 
@@ -179,13 +199,13 @@ def test_names_stay_text(api, name):
     assert api.summary(name)["name"] == name
     assert api.metrics()["cpmon_predictions_total", name] == 1
     assert "<script" not in api.get("/").text
-    assert {path.name.split("-")[0] for path in api.fleet.store.folder.iterdir()} == {"lock", "state.sqlite"}
+    assert not [path for path in api.roster.store.folder.parent.rglob("*") if name in path.name]
 
 
 @pytest.mark.parametrize("name", ["a\nb", "a\0", "x" * 201, "...", "a/b"])
 def test_names_that_cannot_be_text_everywhere_are_refused(api, name):
     assert api.rows("record", [{"prediction": 1}], name).status_code in (404, 422)
-    assert api.fleet.summaries() == []
+    assert api.roster.summaries() == []
 
 
 def test_a_stuck_monitor_holds_up_nothing_else(tmp_path, monkeypatch):
@@ -202,9 +222,9 @@ def test_a_stuck_monitor_holds_up_nothing_else(tmp_path, monkeypatch):
     with in_thread(tmp_path, limits={"body_bytes": 1024}) as api:
         api.ok("predict", [{"prediction": 1}], "slow")
         api.summary("slow")
-        waiting = [api.fleet.submit("slow", batches.Batch("record", padded))]
+        waiting = [api.roster.submit("slow", batches.Batch("record", padded))]
         assert entered.wait(30)
-        waiting += [api.fleet.submit("slow", batches.Batch("record", padded)) for _ in range(4)]
+        waiting += [api.roster.submit("slow", batches.Batch("record", padded)) for _ in range(4)]
         try:
             assert api.rows("record", padded, "slow").status_code == 503
             assert api.ok("predict", [{"prediction": 1}], "other")
@@ -215,12 +235,16 @@ def test_a_stuck_monitor_holds_up_nothing_else(tmp_path, monkeypatch):
         assert api.metrics()["cpmon_predictions_total", "slow"] == 6
 
 
-def test_a_call_that_fails_midway_is_undone(api, monkeypatch, caplog):
+@pytest.mark.parametrize("error", [RuntimeError, cpmon.PluginError])
+def test_a_call_that_fails_midway_is_undone(api, monkeypatch, caplog, error):
+    def fail(monitor, rows):
+        monitor.predict(rows)
+        raise error("out of order")
+
     api.ok("calibrate", CALIBRATION)
-    record = cpmon.Monitor.record
     with monkeypatch.context() as patch:
-        patch.setattr(cpmon.Monitor, "record", lambda monitor, rows: record(monitor, rows) and 1 / 0)
+        patch.setattr(cpmon.Monitor, "record", fail)
         assert api.rows("record", [{"id": 1, "prediction": 1}]).json()["status"] == 500
-    assert "ZeroDivisionError" in caplog.text
+    assert "out of order" in caplog.text
     assert api.summary()["predictions"] == 0
     assert api.ok("predict", [{"id": 1, "prediction": 2}])["rows"][0]["upper"] == 20

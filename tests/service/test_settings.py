@@ -2,8 +2,8 @@ import pytest
 
 from cpmon.errors import InputError
 from cpmon.service import settings
-from cpmon.service.fleet import Fleet
 from cpmon.service.problems import StateError
+from cpmon.service.roster import Roster
 from serving import CALIBRATION, crash, send
 
 
@@ -43,30 +43,30 @@ def test_a_monitor_takes_the_defaults_that_it_does_not_set(read):
     assert chosen.of("b") == {"alpha": 0.2, "method": "aci"}
 
 
-@pytest.fixture(params=[Fleet.close, crash])
+@pytest.fixture(params=[Roster.close, crash])
 def state(request, tmp_path, read):
     """A folder in which `m` has ten pending predictions, in its snapshot or in its journal."""
-    fleet = Fleet(tmp_path / "state", read("[monitors.m]\nmethod = 'split'"))
-    send(fleet, "calibrate", CALIBRATION)
-    send(fleet, "record", [{"id": i, "prediction": 0} for i in range(10)])
-    request.param(fleet)
+    roster = Roster(tmp_path / "state", read("[monitors.m]\nmethod = 'split'"))
+    send(roster, "calibrate", CALIBRATION)
+    send(roster, "record", [{"id": i, "prediction": 0} for i in range(10)])
+    request.param(roster)
     return tmp_path / "state"
 
 
 def test_a_changed_limit_is_applied_for_good(state, read):
     changed = read("[monitors.m]\nmethod = 'split'\nalpha = 0.1\nmax_pending = 4")
-    fleet = Fleet(state, changed)
-    send(fleet, "record", [{"id": "new", "prediction": 0}])
-    crash(fleet)
-    with Fleet(state, changed) as fleet:
-        assert [fleet.summary("m")[key] for key in ("pending", "expired")] == [4, 7]
+    roster = Roster(state, changed)
+    send(roster, "record", [{"id": "new", "prediction": 0}])
+    crash(roster)
+    with Roster(state, changed) as roster:
+        assert [roster.summary("m")[key] for key in ("pending", "expired")] == [4, 7]
 
 
 @pytest.mark.parametrize("text", ["[monitors.m]\nmethod = 'split'\nalpha = 0.2", ""])
 def test_any_other_change_is_refused_until_the_monitor_is_reset(state, read, text):
     with pytest.raises(StateError, match=r"'m' cannot be resumed.*(alpha|method).*--reset"):
-        Fleet(state, read(text), reset=["other"])
-    with Fleet(state, read("[monitors.m]\nmethod = 'split'"), reset=["m"]) as fleet:
-        assert fleet.summary("m")["pending"] == 10
-    with Fleet(state, read(text), reset=["*"]) as fleet:
-        assert sum(summary["pending"] for summary in fleet.summaries()) == 0
+        Roster(state, read(text), reset=["other"])
+    with Roster(state, read("[monitors.m]\nmethod = 'split'"), reset=["m"]) as roster:
+        assert roster.summary("m")["pending"] == 10
+    with Roster(state, read(text), reset=["*"]) as roster:
+        assert sum(summary["pending"] for summary in roster.summaries()) == 0

@@ -9,7 +9,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Self
 
-from cpmon.errors import CpmonError, InputError
+from cpmon.errors import InputError
 from cpmon.service.batches import Batch
 from cpmon.service.keeper import Keeper
 from cpmon.service.problems import Refusal, StateError, Unavailable
@@ -22,7 +22,7 @@ UPKEEP, UPKEEP_AFTER_FAILURE = 0.25, 30.0
 """Seconds between looks at the journal."""
 
 
-class Fleet:
+class Roster:
     """The service without its HTTP. Routes and sources both `submit` batches to it, from any thread."""
 
     def __init__(self, folder: Path, settings: Settings, reset: Sequence[str] = ()) -> None:
@@ -88,7 +88,7 @@ class Fleet:
         for name, saved in self.store.monitors().items():
             try:
                 self._keepers[name] = self._resumed(name, saved)
-            except (CpmonError, OSError) as error:
+            except Exception as error:
                 if not any(name == pattern or fnmatchcase(name, pattern) for pattern in reset):
                     raise StateError(
                         f"monitor {name!r} cannot be resumed: {error}. Nothing was changed. "

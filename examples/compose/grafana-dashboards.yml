@@ -1,0 +1,6 @@
+apiVersion: 1
+providers:
+  - name: cpmon
+    type: file
+    options:
+      path: /exported

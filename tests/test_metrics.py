@@ -1,0 +1,111 @@
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import prometheus_client
+import pytest
+
+import cpmon
+from cpmon import metrics
+from serving import samples
+from traffic import calibrated, log
+
+
+def page(*monitors):
+    registry = prometheus_client.CollectorRegistry()
+    registry.register(cpmon.Collector(*monitors))
+    return prometheus_client.generate_latest(registry).decode()
+
+
+def named(found, name):
+    return {key[1:]: value for key, value in found.items() if key[0] == f"cpmon_{name}"}
+
+
+def test_before_any_data_counters_are_zero_and_no_coverage_is_made_up():
+    found = samples(page(cpmon.Monitor("m")))
+    assert {value for key, value in found.items() if key[0].endswith("_total")} == {0}
+    assert named(found, "labels_total") == {("auto", "m"): 0, ("baseline", "m"): 0}
+    assert list(named(found, "regime").values()) == [0] * 4
+    assert found["cpmon_target_coverage_ratio", "m"] == 0.9
+    assert not named(found, "coverage_ratio") | named(found, "last_label_timestamp_seconds")
+
+
+def test_a_case_worked_by_hand():
+    monitor = calibrated(name="m")
+    monitor.clock = 1000
+    monitor.predict({"id": [1, 2, 3, 4], "prediction": [0, 0, 0, None]})
+    monitor.clock = 1060
+    monitor.observe({"id": [1, 2, 9], "label": [18, 19, 0]})
+    found = samples(page(monitor))
+    of_monitor = {"predictions_total": 3, "pending_predictions": 1, "waiting_labels": 1, "warming_up": 0}
+    of_monitor |= {"rejected_rows_total": 1, "label_delay_seconds": 60, "last_label_timestamp_seconds": 1060}
+    of_method = {"labels_total": 2, "misses_total": 1, "coverage_ratio": 0.5, "served": 1, "active_method": 1}
+    of_method |= {"sets_total": 3, "set_size_total": 3 * 36, "infinite_sets_total": 0, "coverage_alarm": 0}
+    assert {name: found[f"cpmon_{name}", "m"] for name in of_monitor} == of_monitor
+    assert {name: found[f"cpmon_{name}", "split", "m"] for name in of_method} == of_method
+
+
+def test_the_collector_follows_its_monitors():
+    registry, collector, monitor = (
+        prometheus_client.CollectorRegistry(),
+        cpmon.Collector(),
+        calibrated(name="m"),
+    )
+    registry.register(collector)
+    collector.add(monitor)
+    monitor.predict_one({"id": 1, "prediction": 0})
+    monitor.observe_one(1, 0)
+    assert registry.get_sample_value("cpmon_labels_total", {"monitor": "m", "method": "split"}) == 1
+    with pytest.raises(cpmon.InputError, match="two monitors are named 'm'"):
+        collector.add(cpmon.Monitor("m"))
+    with pytest.raises(ValueError, match="Duplicated"):
+        registry.register(cpmon.Collector())
+    collector.remove("m")
+    assert registry.get_sample_value("cpmon_monitors") == 0
+
+
+def test_a_failing_canary_shows_under_its_version():
+    monitor, row = calibrated(name="m", alpha=[0.1, 0.2]), np.arange(4000)
+    canary = row % 20 == 0
+    labels = np.where(canary, 100, np.random.default_rng(0).uniform(0, 18, len(row)))
+    monitor.predict({"model_version": np.where(canary, "new", "old"), "prediction": 0 * row, "label": labels})
+    found = samples(page(monitor))
+    alarms = {
+        key for key, value in named(found, "part_coverage_alarm").items() if value and key[1] == "split"
+    }
+    assert alarms == {("0.1", "split", "new", "m"), ("0.2", "split", "new", "m")}
+    assert (found["cpmon_failing", "m"], found["cpmon_predictions_total", "m"]) == (1, 4000)
+
+
+def test_series_are_bounded_and_keep_the_worst(monkeypatch):
+    monkeypatch.setattr(metrics, "MOST", 3)
+    store = np.arange(2000) % 10
+    rows = pl.DataFrame({"store": store, "prediction": 0 * store, "label": np.where(store == 7, 100, 1)})
+    segmented, grouped = (
+        cpmon.Monitor(key[0], method="split", **{key: "store"}) for key in ("segment", "by")
+    )
+    for monitor in segmented, grouped:
+        monitor.calibrate(rows.with_columns(label=2))
+        monitor.predict(rows)
+    found = samples(page(segmented, grouped))
+    assert len(named(found, "segment_coverage_ratio")) == len(named(found, "part_predictions_total")) == 3
+    assert found["cpmon_segment_coverage_ratio", "s", "7"] == 0
+    assert found["cpmon_part_coverage_alarm", "0.1", "7", "split", "b"] == 1
+
+
+def test_every_metric_passes_promtool_and_is_in_the_manual(require):
+    require(shutil.which("promtool"), "needs promtool")
+    odd = 'a "b"\n\\'
+    monitor = cpmon.Monitor(odd, segment="shop")
+    rows = log("classification", 3000, change=1500).with_columns(shop=pl.lit(odd), model_version=pl.lit("7"))
+    monitor.clock = 0
+    monitor.calibrate(rows[:1000])
+    monitor.predict(rows[1000:].with_columns(p_a=pl.when(pl.col("id") != "r2000").then("p_a")))
+    text = page(monitor)
+    assert {key[0] for key in samples(text)} == {f"cpmon_{name}" for name in metrics.HELP}
+    done = subprocess.run(["promtool", "check", "metrics"], input=text, text=True, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    manual = (Path(__file__).parents[1] / "docs" / "metrics.md").read_text()
+    assert [name for name in metrics.HELP if f"`cpmon_{name}`" not in manual] == []
