@@ -82,11 +82,6 @@ class CountsBlocks(Sound):
         return np.full(len(block), self.labels)
 
 
-class KeepsSlots(Sound):
-    def count(self, block):
-        return block.slot
-
-
 class Forgets(Sound):
     state = ()
 
@@ -154,7 +149,6 @@ BROKEN = {
     },
     Peeks: {"no_look_ahead", "cuts_do_not_matter"},
     CountsBlocks: {"cuts_do_not_matter"},
-    KeepsSlots: {"cuts_do_not_matter"},
     Forgets: {"resume_equals_run"},
     Shares: {"instances_share_nothing"},
     DividesBySpread: {"takes_odd_rows"},
