@@ -36,9 +36,6 @@ class Guard(Stateful):
         self._issued = setup.column("guard", 2)
         self._classify = setup.classify
 
-    def calibrate(self, score: Floats) -> None:
-        """Calibration rows were issued no sets, so they leave no debt."""
-
     def widen(self, block: Block, fit: Floats, score: Floats, threshold: Floats) -> Floats:
         """Return the thresholds to issue, given the picked candidates' fits and thresholds."""
         events = block.is_label, block.slot, block.label
