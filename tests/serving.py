@@ -18,6 +18,7 @@ from cpmon.service.batches import Batch
 from cpmon.service.roster import Roster
 from cpmon.service.routes import Routes
 from cpmon.service.settings import Settings
+from cpmon.service.sources.runner import Sources
 
 CALIBRATION = [{"prediction": 0, "label": score} for score in range(1, 20)]
 """With alpha 0.1, `split` has the threshold 18 on these."""
@@ -89,12 +90,16 @@ class Api(httpx.Client):
 @contextlib.contextmanager
 def in_thread(folder, token=None, port=0, **settings):
     """Serve from this process. The `Api` has the roster as an attribute."""
-    with Roster(folder, Settings(**settings)) as roster, socket.socket(proto=socket.IPPROTO_TCP) as listener:
+    with (
+        Roster(folder, Settings(**settings)) as roster,
+        Sources(roster) as sources,
+        socket.socket(proto=socket.IPPROTO_TCP) as listener,
+    ):
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(("127.0.0.1", port))
         listener.listen()
         config = uvicorn.Config(
-            Routes(roster, token).application(), log_config=None, lifespan="off", ws="none"
+            Routes(roster, token, sources).application(), log_config=None, lifespan="off", ws="none"
         )
         server = uvicorn.Server(config)
         api, thread = Api(listener.getsockname()[1]), threading.Thread(target=server.run, args=([listener],))

@@ -6,10 +6,9 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from io import TextIOWrapper
-from itertools import islice
+from io import StringIO, TextIOWrapper
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, TextIO, cast
 from urllib.parse import unquote
 
 import polars as pl
@@ -24,9 +23,10 @@ from cpmon.logs.tables import to_frame
 CHUNK_ROWS = 250_000
 CHUNK_CELLS = 8_000_000
 MAX_COLUMNS = 20_000
-HEAD = 2**16
-_JSON = re.compile(r'^[ \t]*(\[\s*)?\{\s*"[^"]', re.MULTILINE)
-_DOCUMENT = re.compile(r"\s*(\[\s*\{|\{[ \t]*\n)")
+HEAD = 2**19
+"""The bytes from which a file's kind, encoding and header are told."""
+_JSON = re.compile(r'^[ \t]*+(\[\s*+)?\{\s*+"[^"]', re.MULTILINE)
+_DOCUMENT = re.compile(r"\s*+(\[\s*+\{|\{[ \t]*+\n)")
 
 Located = tuple[str, dict[str, Any]]
 """A record, after the words that say where it is."""
@@ -37,9 +37,9 @@ class LogFile:
 
     def __init__(self, path: Path, names: Names, reading: Reading) -> None:
         self.path, self._names, self._reading = path, names, reading
-        self._open = gzip.open if path.suffix.lower() == ".gz" else open
-        with self._explained(), self._open(path, "rb") as file:
-            self._head: bytes = file.read(HEAD)
+        self.is_compressed = path.suffix.lower() == ".gz"
+        with self.binary() as file:
+            self._head = file.read(HEAD)
         if self._head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
             raise InputError(f"{path} is a workbook or a zip archive; save or unpack it as CSV")
         self.is_parquet = self._head.startswith(b"PAR1") or path.suffix.lower() in (".parquet", ".pq")
@@ -48,23 +48,36 @@ class LogFile:
     def encoding(self) -> str:
         import chardet
 
-        usual = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
+        usual = ["ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252"]
         found = self._reading.encoding or chardet.detect(self._head, include_encodings=usual)["encoding"]
-        return found or "utf-8"
+        return found if found and found != "ascii" else "utf-8"
+
+    @cached_property
+    def _start(self) -> str:
+        with self._explained():
+            return StringIO(self._head.decode(self.encoding, "replace"), newline=None).read()
 
     @cached_property
     def is_json(self) -> bool:
-        if self.is_parquet or {".csv", ".tsv"} & set(map(str.lower, self.path.suffixes[-2:])):
-            return False
-        with self._text() as text:
-            return bool(_JSON.search(text.read(HEAD)))
+        named_csv = {".csv", ".tsv"} & set(map(str.lower, self.path.suffixes[-2:]))
+        return not (self.is_parquet or named_csv) and bool(_JSON.search(self._start))
+
+    @property
+    def is_document(self) -> bool:
+        """Whether it is one JSON value over many lines."""
+        return self.is_json and bool(_DOCUMENT.match(self._start))
+
+    @property
+    def has_lines(self) -> bool:
+        """Whether its bytes can be cut into records at line feeds."""
+        return not (self.is_parquet or self.is_document) and b"\0" not in "\n".encode(self.encoding)
 
     @cached_property
     def dialect(self) -> Dialect | None:
         if self.is_parquet or self.is_json:
             return None
-        with self._text() as text:
-            lines = list(islice(text, self._reading.header or SEARCHED_LINES))
+        lines = self._start.split("\n", self._reading.header or SEARCHED_LINES)
+        lines = lines[: self._reading.header or SEARCHED_LINES]
         return find_dialect(lines, str(self.path), self._names, self._reading)
 
     def frames(self, findings: Findings) -> Iterator[pl.DataFrame]:
@@ -76,7 +89,7 @@ class LogFile:
         elif self.is_json:
             yield from frames_of(record for _, record in self.records(findings))
         elif dialect := self.dialect:
-            with self._text() as text:
+            with self._text(findings, "strict") as text:
                 for _ in range(dialect.line):
                     text.readline()
                 yield from read_rows(text, dialect, str(self.path), findings)
@@ -86,10 +99,9 @@ class LogFile:
             rows = (row for frame in self.frames(findings) for row in frame.iter_rows(named=True))
             yield from ((f"{self.path}, row {number}", row) for number, row in enumerate(rows, 1))
             return
-        with self._text() as text:
-            is_document = _DOCUMENT.match(text.read(HEAD))
-            text.seek(0)
-            if is_document:
+        # A line with bytes that are no text is then not JSON, and is set aside alone.
+        with self._text(findings, "surrogateescape") as text:
+            if self.is_document:
                 yield from records_in(text.read(), str(self.path), findings)
             for number, line in enumerate(text, 1):
                 yield from records_in(line, f"{self.path}, line {number}", findings)
@@ -100,9 +112,16 @@ class LogFile:
         return {name: unquote(value) for name, value in pairs if plain(name) in self._names.named}
 
     @contextmanager
-    def _text(self) -> Iterator[TextIO]:
-        with self._explained(), self._open(self.path, "rb") as file:
-            yield TextIOWrapper(file, self.encoding)
+    def binary(self) -> Iterator[IO[bytes]]:
+        with self._explained(), gzip.open(self.path) if self.is_compressed else self.path.open("rb") as file:
+            yield cast(IO[bytes], file)
+
+    @contextmanager
+    def _text(self, findings: Findings, errors: str) -> Iterator[TextIO]:
+        if "1252" in self.encoding and not self._reading.encoding:
+            findings.counts["Files read as Windows-1252, for want of --read encoding="] += 1
+        with self.binary() as file:
+            yield TextIOWrapper(file, self.encoding, errors)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -127,7 +146,7 @@ def records_in(text: str | bytes, where: str, findings: Findings) -> list[Locate
     """Return the object that a text holds, or those of its array. NaN and Infinity are taken."""
     try:
         value = from_json(text, cache_strings="keys")
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         if text.strip():
             findings.set_aside(where, f"it is not JSON: {error}", text)
         return []

@@ -28,7 +28,7 @@ class Reading(pydantic.BaseModel):
 
     encoding: str | None = None
     delimiter: str | None = None
-    header: int | None = pydantic.Field(None, ge=1)
+    header: int | None = pydantic.Field(default=None, ge=1)
     """The line that holds the names of the columns."""
     decimal: Literal["point", "comma"] | None = None
     dates: str | None = None

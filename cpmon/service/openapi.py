@@ -87,7 +87,7 @@ _PROBLEMS = {
     400: "The body is not JSON, or is nested too deep.",
     401: "The token is missing or wrong.",
     403: "The request came from another site's page, or under another host name.",
-    404: "There is no such monitor.",
+    404: "There is no such monitor or source.",
     408: "The body came too slowly.",
     409: "The service has as many monitors as it may.",
     413: "The body is past a limit.",
@@ -135,6 +135,8 @@ def document() -> Schema:
     results = _record({"rows": _array(_named("Result"))})
     listing = _record({"monitors": _array(_record({"name": _TEXT, "verdict": _VERDICT}))})
     health = _operation("health", "Answers once the state is read.", _TEXT, media="text/plain")
+    sink = _operation("sink", "Store a logger's event for a source.", _record({}), 404, 408, 413, 503)
+    event = {"content": {"application/json": {"schema": {}}}}
     paths = {
         **_ingest("calibrate", "Calibrate on labelled rows.", "Row", row | {"label": 29}, receipt),
         **_ingest("predict", "Return each row's interval or set.", "Row", row, results),
@@ -145,6 +147,7 @@ def document() -> Schema:
             "get": _operation("summary", "Return a monitor's summary.", _named("Summary"), 404),
             "delete": _operation("delete", "Erase a monitor's state.", None, 404, 503),
         },
+        "/v1/sources/{name}": {"post": sink | {"parameters": [_NAME], "requestBody": event}},
         "/v1/monitors": {"get": _operation("monitors", "List the monitors.", listing)},
         "/metrics": {"get": _operation("metrics", "Prometheus metrics.", _TEXT, media="text/plain")},
         "/healthz": {"get": health | {"security": []}},

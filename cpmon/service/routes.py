@@ -20,6 +20,7 @@ from cpmon.service import gate, openapi, page
 from cpmon.service.batches import MAX_KEY, Batch, Kind
 from cpmon.service.problems import Refusal
 from cpmon.service.roster import Roster
+from cpmon.service.sources.runner import Sources
 from cpmon.service.store import log
 from cpmon.service.telemetry import Telemetry
 
@@ -41,9 +42,9 @@ _BY_STATUS = {
 class Routes:
     """Whatever can take long runs on another thread, so that the event loop stays free for the rest."""
 
-    def __init__(self, roster: Roster, token: str | None) -> None:
-        self._roster, self._token = roster, token
-        self._telemetry = Telemetry(roster, get_args(Kind))
+    def __init__(self, roster: Roster, token: str | None, sources: Sources) -> None:
+        self._roster, self._token, self._sources = roster, token, sources
+        self._telemetry = Telemetry(roster, get_args(Kind), sources)
 
     def application(self) -> Starlette:
         monitor = "/v1/monitors/{name}"
@@ -52,6 +53,7 @@ class Routes:
                 self._route(f"{monitor}/{kind}", kind, partial(self._ingest, kind), "POST")
                 for kind in get_args(Kind)
             ),
+            self._route("/v1/sources/{name}", "sink", self._sink, "POST"),
             self._route(monitor, "monitor", self._monitor, "GET", "DELETE"),
             self._route("/v1/monitors", "monitors", self._monitors, "GET"),
             self._route("/metrics", "metrics", self._metrics, "GET"),
@@ -97,6 +99,12 @@ class Routes:
         batch = Batch(kind, await read_body(request, self._roster.settings.limits.body_bytes), key)
         reply = await asyncio.wrap_future(self._roster.submit(request.path_params["name"], batch))
         return Response(reply, media_type="application/json")
+
+    async def _sink(self, request: Request) -> Response:
+        spool = self._sources.spool(request.path_params["name"])
+        body = await read_body(request, self._roster.settings.limits.body_bytes)
+        await asyncio.to_thread(spool.append, request.headers, body)
+        return _json({})
 
     async def _monitor(self, request: Request) -> Response:
         name = request.path_params["name"]

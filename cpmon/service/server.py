@@ -20,6 +20,7 @@ from cpmon.service import gate
 from cpmon.service.roster import Roster
 from cpmon.service.routes import Routes
 from cpmon.service.settings import Settings
+from cpmon.service.sources.runner import Sources
 from cpmon.service.store import log
 from cpmon.testing import example_rows
 
@@ -43,9 +44,9 @@ def serve(
 
     with _bind(host, port) as listener:
         _rehearse(settings)
-        with Roster(state, settings, reset) as roster:
+        with Roster(state, settings, reset) as roster, Sources(roster) as sources:
             config = uvicorn.Config(
-                Routes(roster, token).application(),
+                Routes(roster, token, sources).application(),
                 log_config=None,
                 log_level="warning",
                 access_log=False,

@@ -12,6 +12,7 @@ from cpmon.config import validated
 from cpmon.errors import InputError
 from cpmon.monitor import Monitor
 from cpmon.service.problems import Refusal
+from cpmon.service.sources.settings import SourceName, SourceSettings
 
 MAX_NAME = 200
 
@@ -38,6 +39,7 @@ class Settings(Table):
     limits: Limits = Limits()
     defaults: dict[str, Any] = {}
     monitors: dict[str, dict[str, Any]] = {}
+    sources: dict[SourceName, SourceSettings] = {}
 
     def of(self, name: str) -> dict[str, Any]:
         """Return the settings given for a monitor. TOML has no null, so an age of `inf` is no limit."""
@@ -74,4 +76,9 @@ def read(path: Path) -> Settings:
             Monitor(**given)
         except (InputError, Refusal) as error:
             raise InputError(f"{path}, [{table}]: {error}") from None
+    for name, source in settings.sources.items():
+        try:
+            source.check(settings.monitors)
+        except InputError as error:
+            raise InputError(f"{path}, [sources.{name}]: {error}") from None
     return settings

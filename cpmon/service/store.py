@@ -104,8 +104,8 @@ class Store:
         with contextlib.closing(_connect(draft, "rwc")) as db:
             db.executescript(f"{_SCHEMA} PRAGMA journal_mode = WAL;")
         draft.replace(self._path)
-        _sync(self.folder)
-        _sync(self.folder.resolve().parent)
+        sync_folder(self.folder)
+        sync_folder(self.folder.resolve().parent)
 
     def _check(self) -> None:
         application, version, soundness = (
@@ -216,7 +216,7 @@ class Store:
                 write(file)
                 file.flush()
                 os.fsync(file.fileno())
-            _sync(self.folder)
+            sync_folder(self.folder)
         except OSError as error:
             path.unlink(missing_ok=True)
             raise Unavailable(f"a snapshot cannot be written: {error.strerror}") from error
@@ -290,7 +290,7 @@ def _text(settings: Mapping[str, Any]) -> str:
     return json.dumps(settings, default=str)
 
 
-def _sync(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Make the names in a folder survive a loss of power. Windows has no such call."""
     if os.name == "posix":
         handle = os.open(folder, os.O_RDONLY)

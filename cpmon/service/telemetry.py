@@ -7,17 +7,19 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from cpmon import metrics
 from cpmon.service.roster import Roster
+from cpmon.service.sources.runner import Sources
 
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 5, 30)
 OUTCOMES = ("ok", "refused", "unavailable", "failed")
 
 
 class Telemetry:
-    def __init__(self, roster: Roster, routes: Iterable[str]) -> None:
+    def __init__(self, roster: Roster, routes: Iterable[str], sources: Sources) -> None:
         """`routes` are those that take rows."""
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._roster, self._registry = roster, prometheus.CollectorRegistry()
         self._registry.register(self)
+        self._registry.register(sources)
         prometheus.ProcessCollector(registry=self._registry)
         requests = prometheus.Counter(
             "cpmon_ingest_requests",

@@ -13,6 +13,7 @@ from cpmon.service import batches
 from cpmon.service.roster import Roster
 from cpmon.service.routes import Routes
 from cpmon.service.settings import Settings
+from cpmon.service.sources.runner import Sources
 from serving import CALIBRATION, in_thread, send, timeless, until
 
 
@@ -189,7 +190,7 @@ def test_wrong_routes_get_problem_documents(api):
 def test_the_openapi_document_lists_every_route(api):
     paths = api.get("/openapi.json").json()["paths"]
     described = {(path, method.upper()) for path in paths for method in paths[path] if method != "parameters"}
-    routes = Routes(api.roster, None).application().routes
+    routes = Routes(api.roster, None, Sources(api.roster)).application().routes
     assert described == {(route.path, method) for route in routes for method in route.methods - {"HEAD"}}
 
 
