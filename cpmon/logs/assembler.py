@@ -107,18 +107,18 @@ class Assembler:
 
     def _stamped(self, rows: list[Row], exchange: Exchange, time: str) -> list[Row]:
         """Add what the record says of all its rows, where a row does not say it itself."""
+        config = self._config
         shared = {time: exchange.time, **exchange.fields}
+        if "model_version" in shared:
+            shared[config.model_version] = shared.pop("model_version")
+        ids = config.id if len(config.id) == 1 else ()
         for place, row in enumerate(rows):
             own = f"{exchange.id}:{place}" if place and exchange.id is not None else exchange.id
             spelled = {name.strip().casefold(): name for name in row}
-            for name, value in ({self._id: own} | shared).items():
+            for name, value in (dict.fromkeys(ids, own) | shared).items():
                 if value is not None and row.get(name := spelled.get(plain(name), name)) is None:
                     row[name] = value
         return rows
-
-    @property
-    def _id(self) -> str:
-        return self._config.id if isinstance(self._config.id, str) else self._config.id[0]
 
     def _label(self, value: Any, is_row: bool) -> Row:
         if is_row or isinstance(value, dict):

@@ -87,7 +87,7 @@ class Reader:
 
         first = start()
         if paths is None:
-            yield first.in_memory(to_frame(source))
+            yield first.in_memory(source)
             return
         pieces = first.pieces(paths)
         if (head := next(pieces, None)) is None:
@@ -116,13 +116,13 @@ class _Pass:
         self._mapper = Mapper(config, () if labels else reading.classes)
         self._assembler = Assembler(format, config, reading, labels, self.findings) if format else None
 
-    def in_memory(self, frame: pl.DataFrame) -> pl.DataFrame:
-        assembler = self._assembler
-        if assembler and any(map(assembler.format.recognises, frame.head(_SAMPLED_RECORDS).to_dicts())):
-            rows = list(
-                assembler.rows((f"row {number}", row) for number, row in enumerate(frame.to_dicts(), 1))
-            )
-            frame = to_frame(rows + assembler.release(assembler.waiting))
+    def in_memory(self, source: Rows) -> pl.DataFrame:
+        frame = to_frame(source)
+        if assembler := self._assembler:
+            records = source if isinstance(source, list) else frame.to_dicts()
+            if any(map(assembler.format.recognises, records[:_SAMPLED_RECORDS])):
+                rows = list(assembler.rows((f"row {n}", record) for n, record in enumerate(records, 1)))
+                frame = to_frame(rows + assembler.release(assembler.waiting))
         return Spelling("the rows", self.names, self._reading, self.findings)(self._mapper(frame))
 
     def pieces(self, paths: list[Path]) -> Iterator[pl.DataFrame]:

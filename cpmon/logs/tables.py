@@ -11,6 +11,7 @@ from cpmon.errors import InputError
 
 Rows: TypeAlias = Any
 """A Polars or pandas frame, a dict of arrays, or a list of dicts."""
+_PANDAS_NULLS = ("NAType", "NaTType")
 
 
 def to_frame(rows: Rows) -> pl.DataFrame:
@@ -79,7 +80,9 @@ def as_text(value: Any) -> str | None:
     """Spell a cell as text. A whole number has no decimal point, so that 7, 7.0 and "7" agree."""
     if isinstance(value, str):
         return value if value.isascii() else value.encode(errors="backslashreplace").decode()
-    if value is None or (isinstance(value, float | np.floating) and np.isnan(value)):
+    if value is None or type(value).__name__ in _PANDAS_NULLS:
+        return None
+    if isinstance(value, float | np.floating) and np.isnan(value):
         return None
     if isinstance(value, bool | np.bool_):
         return str(value).lower()

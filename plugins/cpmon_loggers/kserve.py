@@ -19,6 +19,16 @@ _STORED = {
 """The header that each field of a record in blob storage stands for."""
 
 
+class KServeOptions(Options):
+    request_id: str | None = None
+    """What labels call a request: `body`, `Ce-Id`, or a header in the logger's metadata such as
+    `X-Request-Id`. By default it is the id in the request's body if there is one, and else `Ce-Id`."""
+    component: str = "predictor"
+    """Whose events count. A transformer and an explainer log the same requests again."""
+    service: str | None = None
+    """The InferenceService to read, where several log to one place."""
+
+
 class KServe(LogFormat):
     """The CloudEvents of KServe's logger, with V1 or V2 bodies, as it posts them or stores them in a bucket.
 
@@ -26,15 +36,7 @@ class KServe(LogFormat):
     """
 
     name = "kserve"
-
-    class Options(Options):
-        request_id: str | None = None
-        """What labels call a request: `body`, `Ce-Id`, or a header in the logger's metadata such as
-        `X-Request-Id`. By default it is the id in the request's body if there is one, and else `Ce-Id`."""
-        component: str = "predictor"
-        """Whose events count. A transformer and an explainer log the same requests again."""
-        service: str | None = None
-        """The InferenceService to read, where several log to one place."""
+    Options = KServeOptions
 
     @classmethod
     def recognises(cls, record: Record) -> bool:

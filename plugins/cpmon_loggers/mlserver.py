@@ -4,6 +4,11 @@ from cpmon.plugin import Exchange, LogFormat, Options, Record
 from cpmon_loggers.messages import Message, has_rows, is_message
 
 
+class MLServerOptions(Options):
+    model: str | None = None
+    """The model to read, where several share the topics."""
+
+
 class MLServer(LogFormat):
     """V2 requests and responses in JSON, as on MLServer's Kafka topics, with or without an envelope.
 
@@ -11,10 +16,7 @@ class MLServer(LogFormat):
     """
 
     name = "mlserver"
-
-    class Options(Options):
-        model: str | None = None
-        """The model to read, where several share the topics."""
+    Options = MLServerOptions
 
     @classmethod
     def recognises(cls, record: Record) -> bool:
