@@ -22,7 +22,7 @@ EVENTS_AT_ONCE, CELLS_AT_ONCE = 2**14, 2**21
 class Feeder(Stateful):
     """Holds back each label until its time has come, which may be in a later chunk or a later run."""
 
-    state = ("quota", "warming", "warmed", "calibrated", "rows", "held", "after", "moment")
+    state = ("quota", "warming", "warmed", "calibrated", "rows", "held", "after", "moment", "tied")
 
     def __init__(self, monitor: Monitor, warmup: int | None, delay: schedule.Delay) -> None:
         """`warmup` is a number of rows, or None for the usual one."""
@@ -38,6 +38,8 @@ class Feeder(Stateful):
             np.zeros(0),
         )
         """Labels not yet revealed, how many predictions must come before each, and the time that must pass."""
+        self.tied = np.nan
+        """The time at which the usual warm-up ends, if the next chunk may have more rows of it."""
 
     def push(
         self, fields: Floats, labels: Labels, last: bool, progress: Callable[[int], None]
@@ -135,7 +137,10 @@ class Feeder(Stateful):
 
     def _warm(self, fields: Floats, known: Floats, times: Floats | None, last: bool) -> int:
         """Calibrate on the rows that belong to the warm-up, and return how many those are."""
-        if self._warmup is None:
+        if not np.isnan(self.tied):
+            rows = 0 if times is None else int(np.searchsorted(times, self.tied, side="right"))
+            self.warming = rows == len(known)
+        elif self._warmup is None:
             rows = self._usual(fields[TIME], np.flatnonzero(~np.isnan(known)), times, last)
         else:
             rows = min(self._warmup - self.warmed, len(known))
@@ -166,6 +171,8 @@ class Feeder(Stateful):
         whole = (
             rows if times is None or not rows else int(np.searchsorted(times, times[rows - 1], side="right"))
         )
+        if times is not None and whole == len(stamps) and not last:
+            self.warming, self.tied = True, times[-1]
         return rows if last and whole == len(stamps) else whole
 
 

@@ -121,6 +121,17 @@ class Run(Stateful):
             rows = order.join(known, FINGERPRINT, maintain_order="left")
         return rows.drop(FINGERPRINT)
 
+    def step(self, frame: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame:
+        """Replay rows and labels that a stream brought together, however old. No label is held back."""
+        self._latest, self.labels = -np.inf, Labels(np.zeros((VALUES, 0)))
+        self.expect_labels([labels])
+        fields, ids = self._in_order(*self._read(frame))
+        self._hold_strangers(fields)
+        rows = self._replay(fields, ids, False, lambda _: None)
+        self.labels.matched[:] = True
+        self.finish()
+        return rows
+
     def finish(self) -> None:
         """Reveal the labels that are left, and then those that no row of the log had the id of."""
         for feeder in self.feeders.values():

@@ -1,0 +1,182 @@
+"""A replay taken in steps: its options, then its result rows chunk by chunk, then its summary."""
+
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from cpmon import archive
+from cpmon.errors import InputError
+from cpmon.logs.columns import Header
+from cpmon.logs.files import Reader
+from cpmon.logs.tables import Rows
+from cpmon.monitor import Monitor
+from cpmon.replays.folder import Folder
+from cpmon.replays.run import Run
+from cpmon.replays.schedule import Delay
+
+CHUNK = 2**22
+"""Chunks are gathered up to about this many cells. A log that is no larger is seen whole."""
+
+Progress = Callable[[int, int], None]
+
+
+class Replayer:
+    """One pass over one log. The options are those of `cpmon.replay`.
+
+    >>> replayer = Replayer(warmup=19, method="split")
+    >>> frames = (pl.DataFrame({"prediction": 0, "label": [label]}) for label in [*range(1, 20), 18, 19])
+    >>> pl.concat(replayer.rows(even(frames)))["covered"].to_list(), replayer.summary()["coverage"]
+    ([True, False], 0.5)
+    """
+
+    def __init__(
+        self,
+        folder: Folder | None = None,
+        /,
+        *,
+        labels: Rows | None = None,
+        calibration: Rows | None = None,
+        warmup: int | None = None,
+        label_delay: int | str | timedelta | None = None,
+        format: str | None = None,
+        reading: dict[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        if warmup is not None and not (isinstance(warmup, int | np.integer) and warmup >= 0):
+            raise InputError(f"warmup must be a whole number of rows, 0 or more, but it is {warmup!r}")
+        if warmup and calibration is not None:
+            raise InputError("give either a warm-up or calibration rows, not both")
+        delay, saved = Delay.read(label_delay), folder and folder.saved
+        self.monitor = resumed(saved, settings) if saved else Monitor(**{"max_age_days": None} | settings)
+        self._folder, self._format, self._reading = folder, format, reading
+        self._usual, self._at_once = warmup is None and calibration is None, label_delay is None
+        self._own_labels = labels is None
+        self._readers: list[Reader] = []
+
+        self._run = run = Run(
+            self.monitor, 0 if calibration is not None else None if warmup is None else int(warmup), delay
+        )
+        if saved:
+            run.restore(saved)
+        reader = self._reader()
+        if calibration is not None:
+            run.calibrate(pl.concat(reader.predictions(calibration)))
+        run.expect_labels(() if labels is None else reader.labels(labels))
+
+    def rows(
+        self, parts: Iterable[Rows], whole: bool = False, progress: Progress | None = None
+    ) -> Iterator[pl.DataFrame]:
+        """Yield the result rows of a log whose parts are rows or paths.
+
+        Raises `OutOfOrder` if a chunk starts before the last one ended, unless the log is taken `whole`.
+        """
+        run, folder, done, total = self._run, self._folder, 0, 0
+
+        def advance(rows: int) -> None:
+            nonlocal done
+            done += rows
+            if progress:
+                progress(done, total)
+
+        frames = (frame for part in parts for frame in self._reader().predictions(part))
+        for frame, last in _chunks(frames, whole):
+            if not (len(frame) or (folder and folder.saved and frame.width)):
+                raise InputError("the log has no rows")
+            self._check(frame)
+            total = done + len(frame) if last else 0
+            rows = run.resume(frame, folder, advance) if folder else run.push(frame, last, advance)
+            if last:
+                self._finish()
+            yield rows
+
+    def columns(self, sample: pl.DataFrame) -> pl.DataFrame:
+        """Return the empty result of a log like this, in place of a replay. Refuses a wrong shape."""
+        frame = pl.concat(self._reader().predictions(sample)).clear()
+        self._check(frame)
+        return self._run.push(frame, True, lambda _: None)
+
+    def summary(self) -> dict[str, Any]:
+        """Return the summary, once all rows have been taken."""
+        run = self._run
+        assert run.header is not None
+        summary, layout = run.monitor.status(), run.monitor.bound.layout
+        summary["warmup"] = warmed = max(feeder.warmed for feeder in run.feeders.values())
+        summary["unused_columns"] = unused = layout.unused(run.header)
+        summary["best_case"] = layout.forecasts and self._at_once and not run.timed
+        summary["warnings"] = [warning] if (warning := run.few_join()) else []
+        notes = [*summary["notes"], *dict.fromkeys(note for each in self._readers for note in each.notes)]
+        if self._usual and warmed:
+            each = " of each group, at the most," if layout.config.by else ""
+            notes.append(
+                f"The first {warmed:,} rows{each} calibrate; choose otherwise with --warmup or --calibration."
+            )
+        if summary["best_case"]:
+            notes.append(
+                "Labels were revealed at once, so the adaptive figures are a best case; "
+                "give label_timestamp or --label-delay for the real ones."
+            )
+        if summary["waiting_labels"] and not warning:
+            notes.append(f"{summary['waiting_labels']:,} labels match no prediction's id.")
+        if unused:
+            shown = ", ".join(unused[:20]) + ", ..." * (len(unused) > 20)
+            notes.append(f"Left out: {shown}. Name features with --features.")
+        return summary | {"notes": notes}
+
+    def _reader(self) -> Reader:
+        self._readers.append(Reader(self.monitor.config, self._format, self._reading))
+        return self._readers[-1]
+
+    def _check(self, frame: pl.DataFrame) -> None:
+        renamed = ("timestamp", "label_timestamp", "label") * self._own_labels
+        Header(frame.columns, self.monitor.config).check_renamed(
+            "timestamp", "lower", "upper", "set", "model_version", *renamed
+        )
+
+    def _finish(self) -> None:
+        self._run.finish()
+        if not self._folder:
+            self._run.check_warmup()
+        for reader in self._readers:
+            self.monitor.reasons.update(reader.rejected)
+
+
+def resumed(saved: dict[str, Any], settings: dict[str, Any]) -> Monitor:
+    """Return the monitor of a saved run, under settings that repeat its own or can change."""
+    given = {key: value for key, value in settings.items() if value is not None}
+    code = {key: option for key, option in given.get("options", {}).items() if callable(option)}
+    if "options" in given:
+        # They are compared as they were saved, where a tuple or an array has become a list.
+        given["options"] = archive.storable_options(given["options"]) | code
+    monitor = Monitor.resume(saved["monitor"], options=code, plugins=given.pop("plugins", ()))
+    monitor.adjust(**given)
+    return monitor
+
+
+def even(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    """Cut frames anew, into chunks that do not depend on where they were cut before."""
+    gathered, rows = [], 0
+    for frame in frames:
+        gathered.append(frame)
+        rows, size = rows + len(frame), -(-CHUNK // frame.width)
+        while rows >= size:
+            joined = pl.concat(gathered)
+            yield joined[:size]
+            gathered, rows = [joined[size:]], rows - size
+    if rows:
+        yield pl.concat(gathered)
+
+
+def _chunks(frames: Iterable[pl.DataFrame], whole: bool) -> Iterator[tuple[pl.DataFrame, bool]]:
+    """Gather small chunks, or all of them. Yields each with whether it is the last."""
+    gathered: list[pl.DataFrame] = []
+    cells = 0
+    for frame in frames:
+        if cells >= CHUNK and len(frame) and not whole:
+            yield pl.concat(gathered), False
+            gathered, cells = [], 0
+        gathered.append(frame)
+        cells += len(frame) * frame.width
+    yield pl.concat(gathered) if gathered else pl.DataFrame(), True
