@@ -273,7 +273,7 @@ def test_ids_that_a_spreadsheet_rounded_are_pointed_out(tmp_path):
 def test_few_joins_are_reported_with_an_id_from_each_side(tmp_path):
     (tmp_path / "log.csv").write_text("id,lower,upper\n" + "".join(f"order-{n},0,2\n" for n in range(50)))
     (tmp_path / "labels.csv").write_text("id,label\n" + "".join(f"ORDER_{n},1\n" for n in range(50)))
-    notes = " ".join(cpmon.replay(tmp_path / "log.csv", labels=tmp_path / "labels.csv").summary["notes"])
+    notes = " ".join(cpmon.replay(tmp_path / "log.csv", labels=tmp_path / "labels.csv").summary["warnings"])
     assert "order-" in notes
     assert "ORDER_" in notes
 

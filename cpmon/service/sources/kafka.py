@@ -18,6 +18,7 @@ LOOK_SECONDS = 10
 PATIENCE = 3.0
 MESSAGES = 2000
 _DEFAULTS = {
+    "enable.metrics.push": False,
     "group.id": "cpmon",
     "auto.offset.reset": "earliest",
     "queued.max.messages.kbytes": BATCH_BYTES // 256,
