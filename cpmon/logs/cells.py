@@ -35,7 +35,13 @@ def texts(column: pl.Series) -> pl.Series:
     if column.dtype.is_float():
         column = column.fill_nan(None)
         whole = column.cast(pl.Int64, strict=False)
-        return whole.cast(pl.String).zip_with((whole == column).fill_null(False), column.cast(pl.String))
+        text = whole.cast(pl.String).zip_with((whole == column).fill_null(False), column.cast(pl.String))
+        # Polars and Python differ in when and how they write an exponent.
+        odd = ((column != 0) & ~column.abs().is_between(1e-4, 1e15)).arg_true()
+        return text.scatter(odd, [*map(as_text, column.gather(odd).to_numpy())]) if len(odd) else text
+    if isinstance(column.dtype, pl.Datetime):
+        pattern = "%Y-%m-%d %H:%M:%S%.6f" + "%:z" * bool(column.dtype.time_zone)
+        return column.dt.to_string(pattern).str.replace(".000000", "", literal=True)
     if column.dtype.is_nested() or column.dtype in (pl.Object, pl.Binary, pl.Duration):
         return pl.Series(column.name, [as_text(value) for value in column.to_list()], pl.String)
     return column.cast(pl.String)
@@ -77,6 +83,8 @@ def numbers(column: pl.Series) -> Cells:
 
 def plain_numbers(text: pl.Series) -> pl.Series:
     """Respell what leaves no doubt: wide digits, gaps between thousands, and the ways to write a minus."""
+    if not text.str.contains(r"[^0-9.,eE+-]|-$").any():
+        return text
     text = text.str.normalize("NFKC").str.strip_chars().str.replace("\u2212", "-", literal=True)
     grouped = text.str.contains(r"^[(+-]?[0-9]{1,3}([ '\u{2019}][0-9]{3})+([.,][0-9]*)?[)-]?$")
     text = text.str.replace_all(r"[ '\u{2019}]", "").zip_with(grouped.fill_null(False), text)

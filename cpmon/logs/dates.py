@@ -1,6 +1,7 @@
 """Reads the usual spellings of a time. Whether 01/02 is in January is never guessed."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo
 
@@ -50,7 +51,8 @@ def parse(text: str, order: str | None = None, zone: str | None = None) -> datet
     ('2026-03-01T14:30:00+01:00', '2026-03-01T00:00:00')
     """
     if order and "%" in order:
-        return datetime.strptime(text.strip(), order)
+        with suppress(ValueError):
+            return datetime.strptime(text.strip(), order)
     found = _SPELLED.fullmatch(" ".join(text.lower().split())) if len(text) <= _LONGEST else None
     if found is None:
         return datetime.fromisoformat(text.strip())

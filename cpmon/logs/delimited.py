@@ -17,6 +17,7 @@ from cpmon.logs.reading import Findings, Reading
 BLOCK = 2**24
 """How many characters are parsed at a time."""
 SEARCHED_LINES = 100
+_WORDS = re.compile(r"[^\W\d][\w .()%/-]*")
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum|summe|gesamt)\s*:?\s*", re.IGNORECASE)
 
 
@@ -44,7 +45,7 @@ def find_dialect(lines: Sequence[str], where: str, names: Names, reading: Readin
     def merit(dialect: Dialect) -> tuple[int, int]:
         # Split at the wrong mark, a whole line would pass for one name if it starts with x_ or p_.
         words = {cell for cell in dialect.header if not re.search("[,;\t|]", cell)}
-        return sum(map(names.is_known, words)), sum(word[:1].isalpha() for word in words)
+        return sum(map(names.is_known, words)), sum(bool(_WORDS.fullmatch(word)) for word in words)
 
     best = max(candidates, key=merit)
     if twice := [name for name, count in Counter(best.header).items() if name and count > 1]:
@@ -68,8 +69,15 @@ def read_rows(text: TextIO, dialect: Dialect, where: str, findings: Findings) ->
     while block := text.read(BLOCK) + text.readline():
         rows = _Block(dialect, where, line, findings)
         # Polars is several times faster, but one stray quote would make it drop or join rows.
-        yield rows.quoted(block, text) if '"' in block else rows.unquoted(block)
+        yield rows.by_polars(block) if _is_tidy(block, dialect.delimiter) else rows.by_csv(block, text)
         line += rows.lines
+
+
+def _is_tidy(block: str, delimiter: str) -> bool:
+    """Whether each pair of quotes encloses a whole cell, within one line."""
+    mark = f"\\x{ord(delimiter):02x}"
+    cell = rf'("([^"\n]|"")*"|[^"\n{mark}]*)'
+    return '"' not in block or pl.Series([block]).str.contains(rf"\A(?:{cell}[{mark}\n])*{cell}\z").item()
 
 
 class _Block:
@@ -78,14 +86,13 @@ class _Block:
         self._width = len(dialect.header)
         self.lines = 0
 
-    def unquoted(self, block: str) -> pl.DataFrame:
+    def by_polars(self, block: str) -> pl.DataFrame:
         # A spare column catches the rows that have too many cells.
         delimiter = self._dialect.delimiter
         first = delimiter.join(f"c{place}" for place in range(self._width + 1)) + "\n"
         frame = pl.read_csv(
             (first + block).encode(),
             separator=delimiter,
-            quote_char=None,
             infer_schema=False,
             truncate_ragged_lines=True,
         )
@@ -96,9 +103,10 @@ class _Block:
             for row in too_long.arg_true():
                 self._too_long(row + 1, lines[row])
             frame = frame.filter(~too_long)
-        return self._tidy(frame.get_columns()[:-1])
+        columns = frame.get_columns()[:-1]
+        return self._rows(list(map(_without_empty, columns)) if '""' in block else columns)
 
-    def quoted(self, block: str, rest: TextIO) -> pl.DataFrame:
+    def by_csv(self, block: str, rest: TextIO) -> pl.DataFrame:
         """A cell in quotes may hold line ends, so the last row may go on into the rest of the file."""
         lines = io.StringIO(block, newline="\n").readlines()
         delimiter, width = self._dialect.delimiter, self._width
@@ -121,7 +129,7 @@ class _Block:
         columns = [
             pl.Series(cells, dtype=pl.String) for cells in list(zip(*rows, strict=True)) or [()] * width
         ]
-        return self._tidy([column.set(column == "", None) for column in columns])
+        return self._rows(list(map(_without_empty, columns)))
 
     def _too_long(self, line: int, text: str) -> None:
         self._set_aside(line, f"it has more cells than the header's {self._width}", text)
@@ -129,7 +137,7 @@ class _Block:
     def _set_aside(self, line: int, reason: str, text: str, count: int = 1) -> None:
         self._findings.set_aside(f"{self._where}, line {self._start + line}", reason, text, count)
 
-    def _tidy(self, columns: list[pl.Series]) -> pl.DataFrame:
+    def _rows(self, columns: list[pl.Series]) -> pl.DataFrame:
         named = zip(columns, self._dialect.header, strict=True)
         frame = pl.DataFrame([column.alias(name) for column, name in named if name])
         if frame.is_empty():
@@ -150,6 +158,10 @@ class _Block:
             if last and not re.fullmatch(r"[\s0-9.,+-]*", last):
                 break
         return frame
+
+
+def _without_empty(text: pl.Series) -> pl.Series:
+    return text.set(text == "", None)
 
 
 def _is_blank(text: pl.Series) -> pl.Series:

@@ -11,6 +11,7 @@ from pydantic_core import from_json
 from cpmon.config import Config
 from cpmon.errors import InputError
 from cpmon.logs import cells
+from cpmon.logs.logfile import MAX_COLUMNS
 from cpmon.logs.names import Names, plain
 from cpmon.logs.tables import as_text, to_frame
 
@@ -62,10 +63,13 @@ class Mapper:
         if isinstance(column.dtype, pl.List | pl.Array) and column.dtype.inner.is_numeric():
             lists = column.cast(pl.List(column.dtype.inner))
             width = int(lists.list.len().max() or 0)  # type: ignore[arg-type]
+            _check_width(name, width, MAX_COLUMNS)
             paths = [name] if width == 1 else [f"{name}.{place}" for place in range(width)]
             return [lists.list.get(place, null_on_oob=True).alias(path) for place, path in enumerate(paths)]
         values = map(_parsed, column) if column.dtype == pl.String else column.to_list()
         rows = [{} if value is None else dict(flatten(name, value, self.whole)) for value in values]
+        width = len({path for row in rows for path in row})
+        _check_width(name, width, min(max(4 * max(map(len, rows)), 1000), MAX_COLUMNS))
         return to_frame(rows).get_columns() or [column]
 
     def _with_classes(self, columns: list[pl.Series]) -> list[pl.Series]:
@@ -110,6 +114,11 @@ class Mapper:
         if len(self._classes) < 2:
             return {"".join(self._classes): column}
         return {self._classes[0]: pl.Series(1 - cells.numbers(column).values), self._classes[1]: column}
+
+
+def _check_width(name: str, width: int, most: int) -> None:
+    if width > most:
+        raise InputError(f"{name!r} has {width:,} different parts, which are too many; leave it out")
 
 
 def _is_nested(column: pl.Series) -> bool:

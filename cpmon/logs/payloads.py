@@ -20,7 +20,10 @@ def parse_body(body: Any) -> Any:
         return body
     text = (body if isinstance(body, str) else body.decode()).strip()
     if text.startswith(("{", "[")):
-        return from_json(text)
+        try:
+            return from_json(text)
+        except ValueError as error:
+            raise ValueError(f"its body is not JSON: {error}") from None
     return [row for row in csv.reader(text.splitlines(), skipinitialspace=True) if row]
 
 

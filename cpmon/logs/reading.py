@@ -1,6 +1,7 @@
 """The settings of `--read`, and what a reader has to report."""
 
 import codecs
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -61,7 +62,8 @@ class Reading(pydantic.BaseModel):
     @pydantic.field_validator("dates")
     @classmethod
     def _known_dates(cls, word: str) -> str:
-        if word not in _DATES and "%" not in word:
+        fields = re.findall("%[^%]", word)
+        if word not in _DATES and not 0 < len(fields) == len(set(fields)):
             raise ValueError(f"choose from {', '.join(_DATES)}, or give a pattern such as %d%m%Y")
         return word
 

@@ -67,7 +67,7 @@ class Spelling:
         """Return the columns that need it, with a point for decimals and no mark between thousands."""
         given, marks = self._reading.decimal, self._marks
         with_commas = [cells.plain_numbers(c) for c in columns if c.str.contains(",", literal=True).any()]
-        if any(_shows("comma", column) for column in with_commas):
+        if "comma" not in marks and any(_shows("comma", column) for column in with_commas):
             marks.add("comma")
         # Where semicolons part the cells, commas are the usual decimal mark, and 1.234 may be a whole number.
         if not (with_commas or "comma" in (given, *marks) or self._delimiter == ";"):

@@ -20,14 +20,17 @@ class Databricks(LogFormat):
 
     @classmethod
     def recognises(cls, record: Record) -> bool:
-        return "request" in record and "response" in record
+        return {"request", "response"} <= _plain(record).keys()
 
     def read(self, record: Record) -> Exchange | None:
+        record = _plain(record)
         if int(float(record.get("status_code") or 200)) != 200:
             return None
         request, response = _first(record, "request"), _first(record, "response")
         if response is None:
-            raise ValueError(f"its response was not logged ({record.get('logging_error_codes')})")
+            raise ValueError(
+                f"its response was not logged ({record.get('logging_error_codes') or 'no reason given'})"
+            )
         name = _first(record, *_IDS)
         return Exchange(
             None if name is None else str(name),
@@ -42,6 +45,11 @@ class MLflow(Databricks):
     """Any table with MLflow's scoring requests and responses in the columns `request` and `response`."""
 
     name = "mlflow"
+
+
+def _plain(record: Record) -> Record:
+    """A table that went through a spreadsheet may have its names in capitals or in words."""
+    return {name.lower().replace(" ", "_"): value for name, value in record.items()}
 
 
 def _first(record: Record, *names: str) -> Any:

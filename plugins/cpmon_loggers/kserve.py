@@ -4,7 +4,7 @@ import base64
 from typing import Any
 
 from cpmon.plugin import Exchange, LogFormat, Options, Record, parse_body
-from cpmon_loggers.messages import Message, has_rows, is_message
+from cpmon_loggers.messages import Message, is_message
 
 _REQUEST = "org.kubeflow.serving.inference.request"
 _RESPONSE = "org.kubeflow.serving.inference.response"
@@ -50,7 +50,8 @@ class KServe(LogFormat):
             kind not in (_REQUEST, _RESPONSE, None)
             or (headers.get("ce-component") or options.component) != options.component
             or options.service not in (None, service)
-            or not _is_inference(message.body)
+            or not message.body
+            or (kind != _REQUEST and _is_status(message.body))
         ):
             return None
         half = message.half(kind == _RESPONSE if kind else None)
@@ -86,8 +87,8 @@ def _as_message(stored: Record) -> Record:
     return {"headers": headers, "body": base64.b64decode(fields.get("bytes") or "")}
 
 
-def _is_inference(body: Any) -> bool:
-    """The logger also passes on calls for a model's readiness and metadata."""
-    if isinstance(body, dict) and ("platform" in body or not has_rows(body)):
-        return bool(body) and not {"platform", "ready", "live", "models", "extensions"} & set(body)
-    return bool(body)
+def _is_status(body: Any) -> bool:
+    """The logger also passes on the answers to calls for a model's readiness and metadata."""
+    return isinstance(body, dict) and any(
+        key in body for key in ("ready", "live", "platform", "models", "extensions")
+    )

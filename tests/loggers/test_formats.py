@@ -65,6 +65,15 @@ def test_an_inference_table_in_any_container(tmp_path, kind):
     assert read(source, "databricks")[0]["point"].equals(TABLE["point"])
 
 
+@pytest.mark.parametrize("separator", [";", "\t"])
+def test_an_inference_table_from_a_spreadsheet(tmp_path, separator):
+    table = pl.DataFrame(traffic.records(traffic.databricks, MADE))
+    table.rename(lambda name: name.replace("_", " ").title()).write_csv(
+        tmp_path / "t.csv", separator=separator
+    )
+    assert read(tmp_path / "t.csv", "databricks")[0].select("id", "point").equals(TABLE.select("id", "point"))
+
+
 def test_halves_pair_across_files_and_in_any_order(tmp_path):
     events = traffic.records(traffic.azureml, MADE)
     traffic.write(tmp_path / "a.jsonl", events[1::2])

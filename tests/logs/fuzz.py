@@ -26,6 +26,7 @@ FILES = [
     b'Title\r\n\r\nID;Timestamp;point;label\r\n"a;b";13/01/2026 1:30 PM CET;1.234,5;(3,5)\r\nTotal;;1;2\r\n',
     b'id\tband\tpoint\tlabel_timestamp\n1.0\t[1, 2]\t[0.5 0.5]\t46082.5\n2.0\t{"0": 1}\t[1]\t20260301\n',
     b'{"id": 1, "point": [0.2, 0.8], "band": [1, Infinity], "set": ["a"]}\n{"ID": "b", "point": {"a": 1}}\n',
+    b'"id","prediction",x_a\n"a ""b""",1,""\n"c","1,5","d\ne"\n',
     b'[\n{"prediction": 1, "timestamp": 1772366400000, "x_a": [[1], [2]]}\n]',
 ]
 CELLS = [
@@ -122,7 +123,17 @@ def main(name, corpus, seconds=600):
             print(f"{name}: {runs:,} inputs in {seconds} s of CPU time, with no crash or hang", flush=True)
             os._exit(0)
 
-    atheris.Setup([sys.argv[0], corpus, "-max_len=4096", "-timeout=60", f"-artifact_prefix={corpus}-"], run)
+    atheris.Setup(
+        [
+            sys.argv[0],
+            corpus,
+            "-max_len=2048",
+            "-len_control=0",
+            "-timeout=60",
+            f"-artifact_prefix={corpus}-",
+        ],
+        run,
+    )
     atheris.Fuzz()
 
 

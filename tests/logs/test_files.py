@@ -157,6 +157,11 @@ def test_a_vector_of_another_length_is_never_cut_to_fit():
         read(rows, {"classes": "a,b,c,d"}, probabilities="p")
 
 
+def test_parts_that_change_from_row_to_row_are_refused():
+    with pytest.raises(InputError, match="'x_seen' has 1,001 different parts"):
+        read([{"prediction": 1, "x_seen": {number: 1}} for number in range(1001)])
+
+
 def test_nested_values_are_reached_by_their_path(tmp_path):
     row = {"out": {"band": [1, 2], "set": ["a"]}, "x_place": [3, 4], "tags": ["t"]}
     frame = read(write(tmp_path / "log.jsonl", [row]), lower="out.band.0", upper="out.band.1", set="out.set")
@@ -202,7 +207,14 @@ def test_a_delta_table_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     "reading",
-    [{"colour": 1}, {"encoding": "klingon"}, {"delimiter": ";;"}, {"dates": "x"}, {"timezone": "Mars/Base"}],
+    [
+        {"colour": 1},
+        {"encoding": "klingon"},
+        {"delimiter": ";;"},
+        {"dates": "x"},
+        {"dates": "%d%d"},
+        {"timezone": "Mars/Base"},
+    ],
 )
 def test_a_wrong_setting_is_named(reading):
     with pytest.raises(InputError, match=f"--read .*{next(iter(reading))}"):
