@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from cpmon.cli import demo, export, plugins, replay, serve
+from cpmon.cli import compare, demo, export, plugins, replay, serve
 from cpmon.errors import CpmonError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(replay.replay)
+app.command()(compare.compare)
 app.command()(serve.serve)
 app.add_typer(export.app, name="export")
 app.add_typer(plugins.app, name="plugins")

@@ -5,10 +5,12 @@ from typing import Annotated
 import typer
 
 from cpmon.cli import options
+from cpmon.cli.replay import present
 
 
 def demo(
     seed: Annotated[int, typer.Option(help="Seeds the simulation.", min=0)] = 0,
+    report: options.Report = None,
     as_json: options.Json = False,
 ) -> None:
     """Watch a simulated delivery-time model pass through all four regimes."""
@@ -18,9 +20,9 @@ def demo(
 
     if not as_json:
         terminal.tell_story(simulator.STORY)
-    with terminal.progress() as report:
+    with terminal.progress() as progress:
         log = simulator.deliveries(seed)
         result = replay(
-            log, warmup=simulator.WARMUP, label_delay=simulator.DELAY, progress=report, name="eta"
+            log, warmup=simulator.WARMUP, label_delay=simulator.DELAY, progress=progress, name="eta"
         )
-    terminal.show(result.summary, as_json)
+    present(result, as_json, report)

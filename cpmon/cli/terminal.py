@@ -2,12 +2,12 @@
 
 import json
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 from numba.core import event
-from rich import box
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Column, Table
@@ -16,14 +16,16 @@ from rich.text import Text
 from cpmon import story
 from cpmon.errors import CalibrationWarning
 from cpmon.simulator import Act
-from cpmon.story import Summary, percent
+from cpmon.story import Summary, number, percent
 
-SHOWN_EVENTS, SHOWN_ROWS, SHOWN_SLICES = 14, 16, 5
-_STYLES = {"ok": "green", "failing": "red", "unknown": "yellow", "alarm": "red", "recovered": "green"}
+SHOWN_CHANGES, SHOWN_PARTS, SHOWN_SLICES = 5, 10, 5
+WIDEST, STRIP = 120, 60
+"""The most characters in a line, and in a strip."""
+_STYLES = {"ok": "green", "failing": "red", "unknown": "yellow", "retired": "dim"}
 
 
 def text(words: object, style: str = "") -> Text:
-    return Text("".join(each if each.isprintable() else repr(each)[1:-1] for each in str(words)), style)
+    return Text(story.printable(words), style)
 
 
 class _Compiling(event.Listener):  # type: ignore[misc]
@@ -55,85 +57,186 @@ def progress() -> Iterator[Callable[[int, int], None]]:
 
 
 def tell_story(acts: Sequence[Act]) -> None:
-    table = Table(
-        Column("from row", justify="right"), "what is simulated", box=box.SIMPLE_HEAD, pad_edge=False
-    )
+    table = _table(">from row", "regime", "what is simulated")
     for place, act in enumerate(acts):
-        table.add_row(f"{sum(earlier.rows for earlier in acts[:place]):,}", f"{act.regime}: {act.what}")
-    Console().print(table)
+        table.add_row(f"{sum(earlier.rows for earlier in acts[:place]):,}", act.regime, act.what)
+    _console().print(table, "")
 
 
 def show(summary: Summary, as_json: bool) -> None:
+    """Print a monitor's summary. Its length does not grow with the number of alarms, changes or groups."""
     if as_json:
-        for warning in summary.get("warnings", ()):
-            Console(stderr=True).print(text(warning, "bold red"))
-        print(json.dumps(summary, indent=2, allow_nan=False))
+        _print_json(summary)
         return
-    console = Console(highlight=False)
+    console, part = _console(), story.ranked(summary)[0]
     verdict = text(f" {summary['verdict'].upper()} ", f"bold reverse {_STYLES[summary['verdict']]}")
     console.print(verdict, text(summary["name"], "bold"))
     console.print(text(story.headline(summary)))
     for warning in summary.get("warnings", ()):
         console.print(text(warning, "bold red"))
-    console.print(_methods(summary))
-    if summary["parts"]:
-        console.print(_parts(summary))
-    for kind in ("classes", "segments"):
-        if summary[kind]:
-            console.print(_slices(summary, kind))
-    if events := story.timeline(summary):
-        console.print(_timeline(events))
-    console.print(text(_counts(summary)))
-    for note in summary["notes"]:
+
+    end = story.last_row(summary, part)
+    spells = story.spells(part, end)
+    changes = spells[1:][-SHOWN_CHANGES:]
+    tables = [_findings(summary), _methods(summary), _parts(summary)]
+    tables += [_slices(summary, "classes"), _slices(summary, "segments")]
+    tables += [_strips(part, spells, end, console.width), _changes(changes, len(spells) - 1)]
+    for table in tables:
+        if table.row_count:
+            console.print("", table)
+    console.print("", text(_counts(summary)), sep="\n")
+    for note in (*story.caveats(changes), *summary["notes"]):
         console.print(text(note, "dim"))
 
 
+def show_comparison(comparison: Summary, as_json: bool) -> None:
+    if as_json:
+        _print_json(comparison)
+        return
+    console, scored = _console(), comparison["task"] == "regression"
+    headings = ["coverage", "worst window", "mean size", *["interval score"] * scored, "infinite", "rows/s"]
+    table = _table("method", *(f">{heading}" for heading in headings))
+    for row in comparison["methods"]:
+        table.add_row(
+            text(row["method"]),
+            text(percent(row["coverage"]) + " *"[not row["holds"]], "" if row["holds"] else "red"),
+            percent(row["worst_window"]),
+            number(row["mean_size"]),
+            *[number(row["interval_score"])] * scored,
+            percent(row["infinite"]),
+            number(row["rows_per_second"] and float(f"{row['rows_per_second']:.2g}")),
+        )
+    console.print(
+        f"{comparison['predictions']:,} predictions, {comparison['labelled']:,} labelled, "
+        f"against a target of {story.target(comparison)}. Best first; * falls short of the target.\n"
+    )
+    console.print(table, "")
+    for warning in comparison["warnings"]:
+        console.print(text(warning, "bold red"))
+    skipped = (f"Skipped {name}: {reason}" for name, reason in comparison["skipped"].items())
+    for note in (*skipped, *comparison["notes"]):
+        console.print(text(note, "dim"))
+
+
+def _console() -> Console:
+    return Console(highlight=False, width=min(Console().width, WIDEST))
+
+
+def _print_json(document: Mapping[str, Any]) -> None:
+    for warning in document.get("warnings", ()):
+        Console(stderr=True).print(text(warning, "bold red"))
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def _table(*headings: str) -> Table:
+    """Return a table without rules. A heading that starts with `>` is of figures, which go to the right."""
+    columns = (
+        Column(text(each.removeprefix(">")), justify="right" if each[:1] == ">" else "left", overflow="fold")
+        for each in headings
+    )
+    return Table(
+        *columns,
+        box=None,
+        pad_edge=False,
+        show_header=any(headings),
+        caption_justify="left",
+        caption_style="dim",
+    )
+
+
+def _findings(summary: Summary) -> Table:
+    table = _table("", "")
+    table.columns[0].no_wrap = True
+    for heading, words in story.findings(summary).items():
+        table.add_row(text(heading, "bold"), text(words))
+    return table
+
+
 def _methods(summary: Summary) -> Table:
-    figures = (Column(name, justify="right") for name in ("coverage", "lately", "mean size", "infinite"))
-    table = Table("method", *figures, "state", box=box.SIMPLE_HEAD, pad_edge=False)
+    table = _table("method", ">coverage", ">lately", ">mean size", ">infinite", ">alarms", "state")
     for name, method in summary["methods"].items():
         table.add_row(
             text(f"{name} (served)" if name == summary["served"] else name),
             percent(method["coverage"]),
             percent(method["recent_coverage"]),
-            "–" if method["mean_size"] is None else f"{method['mean_size']:,.4g}",
+            number(method["mean_size"]),
             percent(method["infinite"]),
+            f"{sum(alarm['method'] == name for alarm in summary['alarms']):,}",
             text(method["verdict"], _STYLES[method["verdict"]]),
         )
     return table
 
 
 def _parts(summary: Summary) -> Table:
-    """Show each group, version and alpha, the failing ones first."""
-    table = Table("", "labelled", *summary["methods"], "regime", "state", box=box.SIMPLE_HEAD, pad_edge=False)
-    parts = sorted(summary["parts"], key=lambda part: part["verdict"] != "failing")
-    for part in parts[:SHOWN_ROWS]:
-        name = f"{story.name_of(part)} at {story.target(part)}".removeprefix(" at ")
-        coverages = (
-            percent(part["methods"].get(method, {}).get("coverage")) for method in summary["methods"]
+    """Show each group, version and alpha with its recent coverage."""
+    table = _table(
+        "lately, for", ">labelled", *(f">{name}" for name in summary["methods"]), "regime", "state"
+    )
+    parts = story.ranked(summary) if summary["parts"] else []
+    for part in parts[:SHOWN_PARTS]:
+        recent = (
+            percent(part["methods"].get(name, {}).get("recent_coverage")) for name in summary["methods"]
         )
-        state = text("retired", "dim") if part["retired"] else text(part["verdict"], _STYLES[part["verdict"]])
-        table.add_row(text(name), f"{part['labelled']:,}", *coverages, part["regime"], state)
-    table.caption = f"and {len(parts) - SHOWN_ROWS:,} more" if len(parts) > SHOWN_ROWS else None
+        state = "retired" if part["retired"] else part["verdict"]
+        table.add_row(
+            text(story.title(part)),
+            f"{part['labelled']:,}",
+            *recent,
+            part["regime"],
+            text(state, _STYLES[state]),
+        )
+    table.caption = f"and {len(parts) - SHOWN_PARTS:,} more" if len(parts) > SHOWN_PARTS else None
     return table
 
 
 def _slices(summary: Summary, kind: str) -> Table:
-    table = Table(f"worst {kind}", "labelled", *summary["methods"], box=box.SIMPLE_HEAD, pad_edge=False)
+    table = _table(f"worst {kind}", ">labelled", *(f">{name}" for name in summary["methods"]))
     for name, methods in story.worst(summary, kind)[:SHOWN_SLICES]:
         coverages = (percent(methods[method]["coverage"]) for method in summary["methods"])
         table.add_row(text(name), f"{methods[summary['served']]['labelled']:,}", *coverages)
     return table
 
 
-def _timeline(events: list[tuple[int, str, str]]) -> Table:
-    table = Table(Column("row", justify="right"), "event", "", box=box.SIMPLE_HEAD, pad_edge=False)
-    half = SHOWN_EVENTS // 2
-    for place, (row, kind, detail) in enumerate(events):
-        if place < half or place >= len(events) - half:
-            table.add_row(f"{row:,}", text(kind, _STYLES.get(kind, "cyan")), text(detail))
-        elif place == half:
-            table.add_row("", "", text(f"{len(events) - SHOWN_EVENTS:,} more; --json lists them", "dim"))
+def _strips(part: Summary, spells: Sequence[story.Spell], end: int, width: int) -> Table:
+    """Draw a part's life as a line for the regime and one for each method's alarms, if anything happened."""
+    cells = max(min(STRIP, width - max(map(len, part["methods"])) - 4), 10)
+    edges = [end * cell / cells for cell in range(cells + 1)]
+
+    def shares(spans: Sequence[tuple[int, int]]) -> list[float]:
+        return [
+            sum(max(min(stop, right) - max(start, left), 0) for start, stop in spans) / (right - left)
+            for left, right in pairwise(edges)
+        ]
+
+    table = _table("", f"row 0{f'{end:,}':>{cells - 5}}")
+    table.title, table.title_justify = text(story.title(part), "bold") if "retired" in part else None, "left"
+    if not end or not (part["alarms"] or part["regime_changes"]):
+        return table
+    marks = {spell.regime: "." if spell.regime == "stationary" else spell.regime[0] for spell in spells}
+    if marks:
+        held = {name: shares([spell[:2] for spell in spells if spell.regime == name]) for name in marks}
+        longest = (max((held[name][cell], mark) for name, mark in marks.items()) for cell in range(cells))
+        table.add_row("regime", text("".join(mark if share else " " for share, mark in longest), "cyan"))
+    for name in part["methods"]:
+        line = text(
+            "".join(".+#"[(share > 0) + (share > 0.5)] for share in shares(story.alarms(part, name, end)))
+        )
+        line.highlight_regex("[+#]+", "red")
+        table.add_row(text(name), line)
+    key = [f"{mark} {name}" for name, mark in marks.items() if mark != "."]
+    table.caption = "  ".join(["# alarm", "+ brief alarm"] * bool(part["alarms"]) + key)
+    return table
+
+
+def _changes(shown: Sequence[story.Spell], total: int) -> Table:
+    table = _table(">from row", "regime", "method", "evidence")
+    for column in table.columns[:2]:
+        column.no_wrap = True
+    for spell in shown:
+        gist = spell.change.get("evidence", "").partition(". ")[0].removesuffix(".")
+        table.add_row(f"{spell.start:,}", spell.regime, text(spell.method), text(gist))
+    if total > len(shown):
+        table.caption = f"The last {len(shown)} of {total:,} changes; --report and --json have the others."
     return table
 
 
@@ -142,9 +245,4 @@ def _counts(summary: Summary) -> str:
         f"{summary[key]:,} {key}" for key in ("predictions", "labelled", "pending", "rejected")
     )
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in summary["rejected_reasons"].items())
-    now = (
-        f" The regime is {summary['regime']}, and {summary['method']} makes the sets."
-        if summary["regime"]
-        else ""
-    )
-    return f"{counts}{f' ({reasons})' if reasons else ''}.{now}"
+    return f"{counts}{f' ({reasons})' if reasons else ''}."

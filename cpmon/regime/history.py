@@ -33,7 +33,7 @@ def halve(history: Array) -> None:
 
 
 def place(history: Array, sheet: Array, numbers: Ints) -> None:
-    """Note where the latest predictions stand among their group's. `numbers` counts those up to and with each."""
+    """Note where the latest predictions stand among their group's, which `numbers` counts from 1."""
     shift, rows = int(sheet["shift"][0]), int(sheet["rows"][0])
     before = rows - len(numbers)
     for row in range(-(-before >> shift) << shift, rows, 1 << shift):

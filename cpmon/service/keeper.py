@@ -8,11 +8,12 @@ import threading
 import time
 import zlib
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from http import HTTPStatus
 from typing import Any
 
-from cpmon.errors import InputError
+from cpmon.errors import InputError, Result
 from cpmon.monitor import Monitor
 from cpmon.service import batches
 from cpmon.service.batches import Batch
@@ -70,6 +71,11 @@ class Keeper:
             finally:
                 self._lock.release()
         return self._summary
+
+    def look(self, reader: Callable[[Monitor], Result]) -> Result:
+        """Let `reader` look at the monitor between two turns."""
+        with self._lock:
+            return reader(self._whole())
 
     def snapshot(self) -> None:
         with self._lock:
@@ -166,10 +172,11 @@ class Keeper:
                     if batch.key is not None:
                         replies[batch.key] = Reply(_fingerprint(batch), reply)
                 outcomes.append(reply)
-            except Exception as error:
+            except BaseException as error:
                 # Any other error may have left a trace that the journal lacks.
                 whole &= isinstance(error, InputError | Refusal)
-                outcomes.append(error)
+                # A panic in Polars is no `Exception`, and would end the caller too.
+                outcomes.append(error if isinstance(error, Exception) else RuntimeError(repr(error)))
                 self._complain(error)
 
         # Until the commit has succeeded, the monitor is ahead of the store.
@@ -205,7 +212,7 @@ class Keeper:
             raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, detail)
         return reply.body if reply else None
 
-    def _complain(self, error: Exception) -> None:
+    def _complain(self, error: BaseException) -> None:
         """Log an error, unless it is the same as the last one."""
         if (complaint := str(error)) != self._complaint:
             self._complaint = complaint

@@ -152,7 +152,11 @@ def document() -> Schema:
         "/metrics": {"get": _operation("metrics", "Prometheus metrics.", _TEXT, media="text/plain")},
         "/healthz": {"get": health | {"security": []}},
         "/openapi.json": {"get": _operation("openapi", "This document.", {"type": "object"})},
-        "/": {"get": _operation("page", "The status page.", _TEXT, media="text/html")},
+        "/": {
+            "get": _operation(
+                "page", "The status page; ?monitor=NAME opens one.", _TEXT, 404, media="text/html"
+            )
+        },
     }
     return {
         "openapi": "3.1.0",

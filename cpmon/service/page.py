@@ -1,31 +1,25 @@
-"""The status page."""
+"""The status page: all monitors, or with `?monitor=NAME` the report on one."""
 
-from collections.abc import Iterable, Mapping
-from html import escape
-from typing import Any
+import asyncio
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 from starlette.responses import HTMLResponse
 
-from cpmon import story
+from cpmon.report import pages, series
+from cpmon.service.roster import Roster
 
-POLICY = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"
-_WORST_FIRST = ("failing", "unknown", "ok")
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>cpmon</title>
-<style>body {{ font: 1rem/1.5 system-ui; max-width: 50rem; margin: auto; padding: 1rem }}</style>
-<h1>cpmon</h1>
-{monitors}
-</html>"""
+_painter = ThreadPoolExecutor(1, "cpmon-page")
+"""Charts are drawn one page at a time, so that many readers cannot take the threads that /metrics needs."""
 
 
-def render(summaries: Iterable[Mapping[str, Any]]) -> HTMLResponse:
-    sections = [
-        f"<h2>{escape(summary['name'])}: {summary['verdict']}</h2>"
-        + "".join(f"<p>{escape(line)}</p>" for line in (story.headline(summary), *summary["notes"]))
-        for summary in sorted(summaries, key=lambda summary: _WORST_FIRST.index(summary["verdict"]))
-    ]
-    page = _PAGE.format(monitors="\n".join(sections) or "<p>No monitors yet.</p>")
-    return HTMLResponse(page, headers={"Content-Security-Policy": POLICY})
+async def answer(roster: Roster, query: Mapping[str, str]) -> HTMLResponse:
+    if name := query.get("monitor"):
+        part = query.get("part")
+        snapshot = await asyncio.to_thread(
+            roster.look, name, lambda monitor: series.capture(monitor, 1, part)
+        )
+        page = await asyncio.wrap_future(_painter.submit(pages.view, snapshot, live=True))
+    else:
+        page = await asyncio.to_thread(lambda: pages.overview(roster.summaries()))
+    return HTMLResponse(page, headers={"Content-Security-Policy": f"{pages.POLICY}; frame-ancestors 'none'"})

@@ -2,14 +2,15 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Self
 
-from cpmon.errors import InputError
+from cpmon.errors import InputError, Result
+from cpmon.monitor import Monitor
 from cpmon.service.batches import Batch
 from cpmon.service.keeper import Keeper
 from cpmon.service.problems import Refusal, StateError, Unavailable
@@ -64,6 +65,9 @@ class Roster:
         """Return every monitor's summary, by name, without waiting for busy ones."""
         keepers = sorted(self._keepers.copy().items())
         return [keeper.summary(patience=0.01) for _, keeper in keepers if self._exists(keeper)]
+
+    def look(self, name: str, reader: Callable[[Monitor], Result]) -> Result:
+        return self._find(name).look(reader)
 
     def delete(self, name: str) -> None:
         """Erase a monitor's state. One that the configuration names starts again, empty."""

@@ -123,8 +123,8 @@ class Routes:
     async def _openapi(self, _: Request) -> Response:
         return _json(openapi.document())
 
-    async def _page(self, _: Request) -> Response:
-        return await asyncio.to_thread(lambda: page.render(self._roster.summaries()))
+    async def _page(self, request: Request) -> Response:
+        return await page.answer(self._roster, request.query_params)
 
 
 async def read_body(request: Request, most: int) -> bytes:

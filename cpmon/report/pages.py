@@ -1,0 +1,94 @@
+"""The report and the status page. They have no script and load nothing, and the templates escape all text."""
+
+import os
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from cpmon import story
+from cpmon.monitor import Monitor
+from cpmon.replays import Replay
+from cpmon.report.series import Series, Snapshot, capture
+from cpmon.story import Summary
+
+POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
+DRAWN = 6
+"""A report draws this many groups, versions and alphas, the worst ones."""
+LISTED = {"parts": 200, "slices": 12, "spells": 100, "alarms": 100}
+"""How many rows each table has at the most. With `DRAWN`, this bounds the size of a page."""
+REFRESH = 30
+"""Seconds after which a live page loads again."""
+
+
+def html(source: Replay | Monitor) -> str:
+    """Return the report on a replay or a monitor, as one page."""
+    if isinstance(source, Monitor):
+        return view(capture(source, DRAWN))
+    # A replay knows more of its log than the monitor does.
+    return view(capture(source.monitor, DRAWN)._replace(summary=source.summary))
+
+
+def write(source: Replay | Monitor, path: str | os.PathLike[str]) -> None:
+    """Write the report on a replay or a monitor to a file."""
+    Path(path).write_text(html(source), "utf-8")
+
+
+def view(snapshot: Snapshot, live: bool = False) -> str:
+    """Return the page of one monitor. A live one reloads, and links to the list and to the other parts."""
+    from cpmon.report import charts  # matplotlib is slow to load, and the list of monitors has no use for it
+
+    summary, drawn = snapshot
+    sections = [(series, charts.draw(series, str(place))) for place, series in enumerate(drawn)]
+    anchors = {story.title(series.part): f"part-{place}" for place, series in enumerate(drawn)}
+    caveats = story.caveats([spell for series in drawn for spell in series.spells()])
+    return _render(
+        "monitor",
+        live,
+        summary=summary,
+        sections=sections,
+        anchors=anchors,
+        caveats=caveats,
+        since=_since(summary, drawn),
+    )
+
+
+def overview(summaries: Iterable[Summary]) -> str:
+    """Return the list of a service's monitors, worst first."""
+
+    def rank(summary: Summary) -> tuple[int, float]:
+        return ("failing", "unknown", "ok").index(summary["verdict"]), story.margin(story.ranked(summary)[0])
+
+    return _render("overview", True, summaries=sorted(summaries, key=rank))
+
+
+def _since(summary: Summary, drawn: list[Series]) -> str:
+    """Return about when the failure that the headline names began, if the rows have times."""
+    named = story.title(story.ranked(summary)[0])
+    for series in drawn:
+        if summary["verdict"] == "failing" and story.title(series.part) == named:
+            raised = story.alarms(series.part, series.part["served"], series.end)
+            return " ".join(series.when(raised[-1][0]))
+    return ""
+
+
+def _render(name: str, live: bool, **values: Any) -> str:
+    return _templates().get_template(f"{name}.html").render(live=live, **values)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("cpmon.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: value if isinstance(value, Markup) else story.printable(value),
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(story=story, policy=POLICY, listed=LISTED, refresh=REFRESH)
+    templates.filters.update(percent=story.percent, number=story.number, whole="{:,}".format)
+    return templates

@@ -1,0 +1,161 @@
+"""What a page draws, copied out of a monitor so that drawing does not hold it up."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import numpy as np
+
+from cpmon import story
+from cpmon.engine.jit import Array, Floats
+from cpmon.monitor import Monitor
+from cpmon.regime.audit import BASELINE, OWN, SERVED_ALREADY
+from cpmon.story import Summary
+from cpmon.track import Track
+
+MISSES = 50
+"""A rolling window holds enough labels for this many misses at the target, or else an eighth of all."""
+_FEWEST = 20
+_SPREAD = 2.576
+"""Standard errors on each side that hold 99%."""
+_DATES = 1e8, 1e10
+"""Timestamps outside these seconds, 1973 to 2286, are taken for counters."""
+
+
+class Rolling(NamedTuple):
+    """Coverage at the end of each stretch, and the band in which chance alone would put it."""
+
+    coverage: Floats
+    low: Floats
+    high: Floats
+    labels: int
+    """How many labels a typical window holds."""
+
+
+@dataclass(frozen=True)
+class Series:
+    """One model at one alpha, stretch by stretch."""
+
+    part: Summary
+    history: Array
+    watches: Array
+    edges: Floats
+    """The row at which each stretch starts, and at which the last one ends."""
+
+    @classmethod
+    def of(cls, part: Summary, track: Track, last_row: int) -> "Series":
+        audit = track.audit
+        rows = int(audit.sheet["rows"][0])
+        starts = np.arange(0, rows, 1 << int(audit.sheet["shift"][0]))
+        history = audit.history[: len(starts)].copy()
+        edges = np.append(starts + history["others"], max(rows, last_row)).astype(np.float64)
+        return cls(part, history, audit.watches.copy(), edges)
+
+    @property
+    def end(self) -> int:
+        return int(self.edges[-1])
+
+    @property
+    def methods(self) -> list[str]:
+        """The watched methods, the served one first."""
+        return sorted(self.part["methods"], key=lambda name: name != self.part["served"])
+
+    def spells(self) -> list[story.Spell]:
+        return [
+            each._replace(start=max(each.start, int(self.edges[0])))
+            for each in story.spells(self.part, self.end)
+        ]
+
+    def rolling(self, method: str) -> Rolling:
+        watch, alpha = self.watches[_place(method)], self.part["alpha"]
+        weight, missed = (np.append(0, self._of(name, method).cumsum()) for name in ("labels", "misses"))
+        # A label counts by the inverse of its chance, but the noise goes by their number.
+        count = weight * watch["labels"] / max(watch["weight"], 1)
+        window = max(min(MISSES / alpha, count[-1] / 8), _FEWEST)
+        first = np.maximum(np.searchsorted(count, count[1:] - window + 1e-6, "right") - 1, 0)
+        labels = count[1:] - count[first]
+        labels[(labels < max(window / 4, _FEWEST)) | (np.diff(weight) == 0)] = np.nan
+        coverage = 1 - _ratio(missed[1:] - missed[first], (weight[1:] - weight[first]) * (labels > 0))
+        noise = _SPREAD * np.sqrt(alpha * (1 - alpha) / labels)
+        typical = np.nanmedian(labels) if np.isfinite(labels).any() else 0
+        return Rolling(
+            coverage, np.maximum(1 - alpha - noise, 0), np.minimum(1 - alpha + noise, 1), round(typical)
+        )
+
+    def tolerated(self, method: str) -> float:
+        """Return the lowest coverage that raises no alarm, however long it lasts."""
+        return float(1 - self.watches[_place(method)]["tolerated"])
+
+    def size(self, method: str) -> Floats:
+        """Return the mean size of each stretch's finite sets."""
+        return _ratio(self._of("size", method), self._of("issued", method) - self.infinite(method))
+
+    def infinite(self, method: str) -> Floats:
+        return self._of("infinite", method)
+
+    def examples(self) -> Floats:
+        """Return the row, the bounds and the label of one prediction of each stretch that has a label."""
+        middles = (self.edges[:-1] + self.edges[1:]) / 2
+        return np.column_stack([middles, self.history["example"]])[self.history["examples"] > 0].T
+
+    def features(self) -> list[tuple[str, float | None, int | None]]:
+        """Return each feature that has moved, by how much now, and the row of the last change to name it."""
+        now = self.part["shifted_features"]
+        named = {name: spell.start for spell in self.spells() for name in spell.change.get("features", ())}
+        names = dict.fromkeys([*now, *sorted(named, key=lambda name: -named[name])])
+        return [(name, now.get(name), named.get(name)) for name in names]
+
+    def time(self, row: float) -> datetime | None:
+        """Return about when a row was predicted, if the rows say."""
+        times = self.history["time"]
+        known = (times > _DATES[0]) & (times < _DATES[1])
+        if not known.any():
+            return None
+        return datetime.fromtimestamp(np.interp(row, self.edges[:-1][known], times[known]), UTC)
+
+    def when(self, row: float) -> list[str]:
+        """Return the day of a row, and its year or else, if the rows span only days, its time in UTC."""
+        first, moment, last = (self.time(each) for each in (0, row, self.end))
+        if not (first and moment and last):
+            return []
+        rest = f"{moment:%Y}" if abs(last - first).days >= 7 else f"{moment:%H:%M}"
+        return [f"{moment.day} {moment:%b}", rest]
+
+    def _of(self, name: str, method: str) -> Floats:
+        return np.asarray(self.history[name][:, _place(method)])
+
+
+class Snapshot(NamedTuple):
+    """A monitor's summary, and the series of the parts that are drawn."""
+
+    summary: Summary
+    drawn: list[Series]
+
+
+def capture(monitor: Monitor, most: int, wanted: str | None = None) -> Snapshot:
+    """Copy the `most` worst parts of a monitor. The part with the title `wanted` goes first."""
+    with monitor._lock:
+        summary, binding = monitor.status(), monitor.binding
+        if binding is None:
+            return Snapshot(summary, [])
+        groups, versions = binding.layout.groups, binding.layout.versions
+        tracks = {
+            (groups.name(group), versions.name(version), track.alpha): (track, model.last_row)
+            for group, version, model in binding.fleet.models()
+            for track in model.tracks
+        }
+        parts = sorted(story.ranked(summary), key=lambda part: story.title(part) != wanted)
+        drawn = [
+            Series.of(part, *tracks[part.get("group"), part.get("model_version"), part["alpha"]])
+            for part in parts[:most]
+            if part["predictions"]
+        ]
+        return Snapshot(summary, drawn)
+
+
+def _place(method: str) -> int:
+    return {"baseline": BASELINE, "logged": SERVED_ALREADY}.get(method, OWN)
+
+
+def _ratio(part: Floats, whole: Floats) -> Floats:
+    return np.asarray(np.divide(part, whole, out=np.full(len(part), np.nan), where=whole > 0))
