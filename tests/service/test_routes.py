@@ -144,6 +144,12 @@ def test_a_repeated_key_gets_the_first_answer_and_counts_once(api):
     assert api.rows("record", rows, "other", idempotency_key="k").status_code == 200
 
 
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    with in_thread(tmp_path_factory.mktemp("small"), limits={"rows": 100, "body_bytes": 400_000}) as api:
+        yield api
+
+
 @pytest.mark.parametrize(
     ("body", "status", "words"),
     [
@@ -165,20 +171,17 @@ def test_a_repeated_key_gets_the_first_answer_and_counts_once(api):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_wrong_body_gets_a_problem_document(tmp_path, body, status, words):
-    with in_thread(tmp_path, limits={"rows": 100, "body_bytes": 400_000}) as api:
-        answer = api.rows("predict", body)
-        assert answer.headers["content-type"] == "application/problem+json"
-        assert answer.status_code == answer.json()["status"] == status
-        assert words in answer.json()["detail"]
-        metrics = api.metrics()
-        assert metrics["cpmon_monitors",] == 0
-        assert metrics["cpmon_ingest_requests_total", "refused", "predict"] == 1
+def test_a_wrong_body_gets_a_problem_document(small, body, status, words):
+    refused = "cpmon_ingest_requests_total", "refused", "predict"
+    before, answer, after = small.metrics(), small.rows("predict", body), small.metrics()
+    assert answer.headers["content-type"] == "application/problem+json"
+    assert answer.status_code == answer.json()["status"] == status
+    assert words in answer.json()["detail"]
+    assert (after["cpmon_monitors",], after[refused]) == (0, before[refused] + 1)
 
 
-def test_a_body_of_unstated_length_is_cut_off(tmp_path):
-    with in_thread(tmp_path, limits={"body_bytes": 1024}) as api:
-        assert api.post("/v1/monitors/m/record", content=iter([b" " * 600] * 2)).status_code == 413
+def test_a_body_of_unstated_length_is_cut_off(small):
+    assert small.post("/v1/monitors/m/record", content=iter([b" " * 300_000] * 2)).status_code == 413
 
 
 def test_wrong_routes_get_problem_documents(api):
@@ -236,7 +239,7 @@ def test_a_stuck_monitor_holds_up_nothing_else(tmp_path, monkeypatch):
         assert api.metrics()["cpmon_predictions_total", "slow"] == 6
 
 
-@pytest.mark.parametrize("error", [RuntimeError, cpmon.PluginError])
+@pytest.mark.parametrize("error", [RuntimeError, cpmon.PluginError, pl.exceptions.PanicException])
 def test_a_call_that_fails_midway_is_undone(api, monkeypatch, caplog, error):
     def fail(monitor, rows):
         monitor.predict(rows)
