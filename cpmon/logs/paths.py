@@ -18,7 +18,7 @@ def expand(place: str | os.PathLike[str]) -> list[Path]:
     path = Path(place).expanduser()
     found = [path] if path.exists() else [Path(name) for name in glob.glob(str(path), recursive=True)]  # noqa: PTH207
     files = {file for each in found for file in (_logs_in(each) if each.is_dir() else [each])}
-    return sorted(files, key=_natural)
+    return sorted(files, key=_order)
 
 
 def files_of(source: Any) -> list[Path] | None:
@@ -55,6 +55,14 @@ def _logs_in(folder: Path) -> list[Path]:
     ]
 
 
-def _natural(path: Path) -> list[Any]:
-    parts = re.split("([0-9]+)", str(path))
+def _order(path: Path) -> tuple[list[Any], list[Any]]:
+    """A log comes after those that were rotated out of it, of which app.log.2 is older than app.log.1."""
+    if not (rotated := re.fullmatch(r"(.*\.log)[.-]([0-9][0-9_.-]*?)(\.gz)?", str(path))):
+        return _natural(str(path)), [1]
+    name, age = rotated.group(1, 2)
+    return _natural(name), [0, -int(age) if age.isdigit() and len(age) < 4 else 0, age]
+
+
+def _natural(name: str) -> list[Any]:
+    parts = re.split("([0-9]+)", name)
     return [(int(part), part) if place % 2 else part for place, part in enumerate(parts)]

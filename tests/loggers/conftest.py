@@ -1,5 +1,7 @@
 import json
 import threading
+from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 
@@ -58,3 +60,21 @@ def follow(tmp_path):
     yield start
     for following in started:
         following.stop()
+
+
+@pytest.fixture
+def broker(require):
+    """The mock broker that librdkafka runs on loopback."""
+    require(find_spec("confluent_kafka"), "needs the extra kafka")
+    from confluent_kafka import Producer
+
+    producer = Producer({"test.mock.num.brokers": 1, "enable.metrics.push": False, "log_level": 0})
+    (address,) = producer.list_topics(timeout=10).brokers.values()
+
+    def send(records):
+        for record in records:
+            producer.produce(**record)
+        assert producer.flush(10) == 0
+
+    settings = {"bootstrap.servers": f"{address.host}:{address.port}", "fetch.wait.max.ms": 10}
+    return SimpleNamespace(settings=settings, send=send)

@@ -167,6 +167,17 @@ def test_unreadable_records_become_dead_letters_and_block_nothing(app, log):
     assert (app.counts(), len(app.letters("app"))) == (4, 3)
 
 
+def test_a_row_in_doubt_does_not_take_its_batch_along(follow, log, tmp_path):
+    app = follow(app={"files": str(tmp_path)})
+    times = ["2026-02-01"] * 3 + ["01/02/2026"] + ["2026-02-01"] * 6
+    traffic.write(log, [row | {"timestamp": time} for row, time in zip(rows(0, 10), times, strict=True)])
+    assert app.counts() == 9
+    app.restart()
+    assert app.counts() == 9
+    (letter,) = app.letters("app")
+    assert "dates=day-first" in letter["reason"]
+
+
 def test_the_dead_letters_are_bounded(app, log, monkeypatch):
     monkeypatch.setattr(letters, "FILE_BYTES", 2000)
     traffic.write(log, rows(0, 1))
@@ -231,7 +242,7 @@ def test_a_response_counts_without_its_request_after_the_wait(follow, log):
     first, second = (list(traffic.kserve_v1(request)) for request in traffic.requests(2))
     traffic.write(log, [*first, second[1]])
     assert app.counts() == len(traffic.table(traffic.requests(2)))
-    assert (app.runners["app"].passed_over, app.runners["app"].waiting) == (1, 0)
+    assert (app.runners["app"].incomplete, app.runners["app"].waiting_records) == (1, 0)
 
 
 @pytest.mark.parametrize(

@@ -2,31 +2,10 @@
 
 import json
 import socket
-from importlib.util import find_spec
-from types import SimpleNamespace
-
-import pytest
 
 import cpmon
 import logger_traffic as traffic
 from serving import until
-
-
-@pytest.fixture
-def broker(require):
-    require(find_spec("confluent_kafka"), "needs the extra kafka")
-    from confluent_kafka import Producer
-
-    producer = Producer({"test.mock.num.brokers": 1, "enable.metrics.push": False, "log_level": 0})
-    (address,) = producer.list_topics(timeout=10).brokers.values()
-
-    def send(records):
-        for record in records:
-            producer.produce(**record)
-        assert producer.flush(10) == 0
-
-    settings = {"bootstrap.servers": f"{address.host}:{address.port}", "fetch.wait.max.ms": 10}
-    return SimpleNamespace(settings=settings, send=send)
 
 
 def test_mlserver_topics_and_a_topic_of_labels_across_restarts(broker, follow):
@@ -42,7 +21,7 @@ def test_mlserver_topics_and_a_topic_of_labels_across_restarts(broker, follow):
         truth={"topics": "truth", "kafka": broker.settings, "holds": "labels"},
     )
     until(lambda: app.read()["labelled"] == 10 and app.runners["app"].records == 41)
-    assert (app.counts(), app.runners["app"].waiting) == (len(traffic.table(made[:20])), 1)
+    assert (app.counts(), app.runners["app"].waiting_records) == (len(traffic.table(made[:20])), 1)
 
     app.restart()
     junk = [{"topic": "mlserver-output", "value": value} for value in (b"\xff\x00", None)]
@@ -50,7 +29,7 @@ def test_mlserver_topics_and_a_topic_of_labels_across_restarts(broker, follow):
     until(lambda: app.read()["labelled"] == len(table) and app.runners["app"].dead_letters)
     assert app.counts() == len(table)
     assert app.read()["coverage"] == cpmon.replay(table).summary["coverage"]
-    assert (app.runners["app"].records, app.runners["app"].passed_over) == (len(messages) - 41 + 1, 0)
+    assert (app.runners["app"].records, app.runners["app"].incomplete) == (len(messages) - 41 + 1, 0)
     (letter,) = app.letters("app")
     assert letter["where"].startswith("mlserver-output/")
 

@@ -9,6 +9,7 @@ from cpmon import InputError
 from cpmon.config import Config
 from cpmon.logs import cells, chunks, delimited, logfile
 from cpmon.logs.files import Reader
+from cpmon.logs.paths import expand
 from logger_traffic import write
 
 
@@ -39,6 +40,16 @@ def test_a_folder_gives_its_logs_in_natural_order(tmp_path):
         (tmp_path / name).write_text(f"id,prediction\n{name},1\n")
     assert read(tmp_path)["id"].to_list() == ["a/1.log.2026-03-01", "b/2.csv", "b/10.csv"]
     assert read([tmp_path / "b" / "1*", tmp_path / "**" / "10.csv"])["id"].to_list() == ["b/10.csv"]
+
+
+@pytest.mark.parametrize(
+    "endings",
+    [[".10.gz", ".2", ".1", ""], [".2026-02-28", ".2026-03-01", ""], ["-20260228.gz", "-20260301", ""]],
+)
+def test_rotated_logs_come_oldest_first(tmp_path, endings):
+    for ending in endings:
+        (tmp_path / f"app.log{ending}").touch()
+    assert [path.name for path in expand(tmp_path)] == [f"app.log{ending}" for ending in endings]
 
 
 def test_a_name_with_brackets_is_no_pattern(tmp_path):

@@ -8,6 +8,7 @@ import glob
 import hashlib
 import io
 import os
+import re
 import time
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from cpmon.logs.names import Names
 from cpmon.logs.paths import expand
 from cpmon.logs.reading import Findings, Reading
 from cpmon.service.sources.feed import BATCH_BYTES, BATCH_RECORDS, Delivery, Feed
+from cpmon.service.sources.letters import FOLDER
 
 NAMING_LINES = 8
 """So many lines after the header identify a file."""
@@ -30,6 +32,7 @@ REMEMBERED = 10_000
 """How many files that are gone are still known, in case they come back."""
 WRITING_SECONDS = 30
 """A file that cannot be read is taken to be half written until it has been still for this long."""
+_ROTATED = re.compile(r"[.-][0-9][0-9_.-]*(\.gz)?$")
 
 
 class Mark(NamedTuple):
@@ -82,7 +85,10 @@ class Files(Feed):
         paths = []
         for place in self._places:
             pattern = glob.escape(place) if Path(place).exists() else place
-            paths += [*expand(f"{pattern}[.-][0-9]*"), *expand(place)]
+            rotated = [] if Path(place).is_dir() else expand(f"{pattern}[.-][0-9]*")
+            paths += [*(path for path in rotated if _ROTATED.search(path.name)), *expand(place)]
+        # Following its own dead letters, a service would never come to an end.
+        paths = [path for path in paths if path.parent.name != FOLDER]
         return {path: state for path in paths if (state := _state(path))}
 
     def _by_line(self, file: LogFile, findings: Findings) -> Iterator[Delivery]:
@@ -102,7 +108,7 @@ class Files(Feed):
                 offset, count = mark.offset + sum(map(len, lines)), mark.lines + b"".join(lines).count(b"\n")
                 mark = Mark(offset, count, (len(lines[-1]), _digest(lines[-1])), _key(file.path), time.time())
                 self._note(names[min(max(count, 1), len(names)) - 1], mark)
-                yield Delivery(records, file.dialect.delimiter if file.dialect else None)
+                yield _delivery(file, records)
                 # A file that was emptied meanwhile has something else at the offset.
                 if not _continues(stream, mark, file.is_compressed):
                     return
@@ -129,7 +135,7 @@ class Files(Feed):
         while batch := list(islice(records, BATCH_RECORDS)):
             done += len(batch)
             self._note(name, Mark(done, path=_key(file.path), time=time.time()))
-            yield Delivery(batch, file.dialect.delimiter if file.dialect else None)
+            yield _delivery(file, batch)
 
     def _note(self, name: str, mark: Mark) -> None:
         self._content, self.position[f"content/{name}"] = name, mark
@@ -144,6 +150,12 @@ class Files(Feed):
             )
             for key in gone[: -REMEMBERED // 2]:
                 del self.position[key]
+
+
+def _delivery(file: LogFile, records: list[Located]) -> Delivery:
+    if partitions := file.partitions():
+        records = [(where, partitions | record) for where, record in records]
+    return Delivery(records, file.dialect.delimiter if file.dialect else None)
 
 
 def _key(path: Path) -> str:

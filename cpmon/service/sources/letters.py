@@ -9,6 +9,7 @@ from pathlib import Path
 
 from cpmon.logs.reading import Unreadable
 
+FOLDER = "dead-letters"
 FILE_BYTES = 8 * 2**20
 """A full file is renamed to end in .1, in place of the one before."""
 RECORD_CHARACTERS = 2**16

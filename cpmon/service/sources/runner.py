@@ -16,13 +16,21 @@ from cpmon.service.problems import Refusal
 from cpmon.service.roster import Roster
 from cpmon.service.sources.feed import Feed
 from cpmon.service.sources.files import Files
-from cpmon.service.sources.letters import write_letters
+from cpmon.service.sources.letters import FOLDER, write_letters
 from cpmon.service.sources.settings import SourceSettings
 from cpmon.service.sources.sink import Sink, Spool
 from cpmon.service.sources.source import Source
 from cpmon.service.store import log
 
 PAUSE, PAUSE_AFTER_FAILURE = 0.2, 2.0
+_METRICS = {
+    "up": "0 while the source cannot be read, or its monitor refuses all its rows.",
+    "records_total": "Records read since the service started.",
+    "dead_letters_total": "Records put in the dead-letter file.",
+    "incomplete_total": "Records without their other half, or about no prediction.",
+    "waiting_records": "Requests and responses that wait for their other half.",
+}
+"""Each is an attribute of `Runner`."""
 QUIET = 60
 """Seconds between two warnings of one source."""
 
@@ -33,9 +41,9 @@ class Runner:
     def __init__(self, name: str, settings: SourceSettings, roster: Roster) -> None:
         self.name, self.settings, self._roster = name, settings, roster
         self._config = configure(roster.settings.of(settings.monitor))
-        self._letters = roster.store.folder / "dead-letters" / f"{name}.jsonl"
+        self._letters = roster.store.folder / FOLDER / f"{name}.jsonl"
         self.spool = Spool(roster.store.folder / "spool" / name) if settings.sink else None
-        self.records = self.dead_letters = self.passed_over = self.waiting = 0
+        self.records = self.dead_letters = self.incomplete = self.waiting_records = 0
         self.up = True
         self._retry_at = self._quiet_until = 0.0
         self._source: Source | None = self._open()
@@ -78,8 +86,8 @@ class Runner:
         return Kafka(position, settings.topics, settings.kafka)
 
     def _report(self, source: Source) -> None:
-        findings, self.waiting = source.findings, len(source.waiting)
-        self.passed_over += findings.counts.total()
+        findings, self.waiting_records = source.findings, len(source.waiting)
+        self.incomplete += findings.counts.total()
         if letters := findings.examples:
             self.dead_letters += len(letters)
             write_letters(self._letters, letters)
@@ -121,7 +129,9 @@ class Sources:
         return runner.spool
 
     def collect(self) -> Iterator[Metric]:
-        for kind, field, name, meaning in _METRICS if self._runners else ():
+        for name, meaning in _METRICS.items() if self._runners else ():
+            field = name.removesuffix("_total")
+            kind = GaugeMetricFamily if field == name else CounterMetricFamily
             family = kind(f"cpmon_source_{name}", meaning, labels=["monitor", "source"])
             for runner in self._runners.values():
                 family.add_metric([runner.settings.monitor, runner.name], getattr(runner, field))
@@ -141,27 +151,3 @@ class Sources:
             self._stop.wait(max(PAUSE, 10 * (time.thread_time() - start) * idle))
         for runner in runners:
             runner.close()
-
-
-_METRICS: list[tuple[Any, str, str, str]] = [
-    (
-        GaugeMetricFamily,
-        "up",
-        "up",
-        "0 while the source cannot be read, or its monitor refuses all its rows.",
-    ),
-    (CounterMetricFamily, "records", "records", "Records read since the service started."),
-    (CounterMetricFamily, "dead_letters", "dead_letters", "Records put in the dead-letter file."),
-    (
-        CounterMetricFamily,
-        "passed_over",
-        "incomplete",
-        "Records without their other half, or of no prediction.",
-    ),
-    (
-        GaugeMetricFamily,
-        "waiting",
-        "waiting_records",
-        "Requests and responses that wait for their other half.",
-    ),
-]

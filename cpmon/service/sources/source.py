@@ -26,6 +26,10 @@ from cpmon.service.sources.feed import Feed
 from cpmon.service.sources.settings import SourceSettings
 
 
+class _NoOutputs(InputError):
+    """None of the rows has a model output."""
+
+
 class Source:
     """A source as its stored state left it. After an error, build it again: it may be ahead of the store.
 
@@ -95,33 +99,37 @@ class Source:
         return self._assembler.release(takewhile(lambda pair: self._since[pair] <= latest, self.waiting))
 
     def _send(self, rows: list[Row], delimiter: str | None) -> None:
-        """If the rows are refused, try those that have the usual fields, and set aside the rest."""
-        error = self._try(rows, delimiter)
-        if error is None:
-            return
-        known = set(map(plain, self._columns))
-        usual = [bool(known) and all(plain(name) in known for name in row) for row in rows]
-        kept = [row for row, keep in zip(rows, usual, strict=True) if keep]
-        if all(usual) or self._try(kept, delimiter):
-            usual = [False] * len(rows)
-            if again := self._try([], None):
-                raise again
-        self.refused = not self._columns
-        for row, keep in zip(rows, usual, strict=True):
-            if not keep:
-                self.findings.set_aside("a row that the monitor refused", error, row)
-
-    def _try(self, rows: list[Row], delimiter: str | None) -> Exception | None:
         """Store rows with the state. Until the monitor has taken some, a restart reads all again."""
-        if not (rows or self._columns):
-            return None
+        if not (rows or self._columns) or (error := self._try(rows, delimiter, last=True)) is None:
+            return
+        if not rows:
+            raise error
+        self._sift(rows, delimiter, error)
+        self.refused = not self._columns
+        self._send([], None)
+
+    def _sift(self, rows: list[Row], delimiter: str | None, error: Exception) -> None:
+        """Halve refused rows until those at fault stand alone, and set these aside.
+
+        The others are stored ahead of the position. After a kill in between, their ids show them as repeats.
+        """
+        if len(rows) == 1 or isinstance(error, _NoOutputs):
+            for row in rows:
+                self.findings.set_aside("a row that was refused", error, row)
+            return
+        for half in rows[: len(rows) // 2], rows[len(rows) // 2 :]:
+            if again := self._try(half, delimiter, last=False):
+                self._sift(half, delimiter, again)
+
+    def _try(self, rows: list[Row], delimiter: str | None, last: bool) -> Exception | None:
+        """Return why the rows were refused, if they were. The last of a delivery take the state along."""
         try:
             frame = self._frame(rows, delimiter) if rows else pl.DataFrame()
             new = [name for name in frame.columns if name not in self._columns]
             roles = self._mapper.names.named
             columns = self._columns + [name for name in new if not self._columns or plain(name) in roles]
-            state = self._state(columns)
-            if changes := self._changes(state):
+            state = self._state(columns) if last else self._stored
+            if (changes := self._changes(state) if last else {}) or rows:
                 batch = Batch("labels" if self._labels else "record", frame, positions=changes)
                 self._roster.submit(self._settings.monitor, batch).result()
         except Unavailable:
@@ -129,7 +137,8 @@ class Source:
         except Exception as error:
             return error
         self._stored, self._columns, self.refused = state, columns, False
-        self.feed.stored()
+        if last:
+            self.feed.stored()
         return None
 
     def _frame(self, rows: list[Row], delimiter: str | None) -> pl.DataFrame:
@@ -143,7 +152,7 @@ class Source:
         absent = [pl.lit(None).alias(name) for name in self._columns if plain(name) not in present]
         frame = frame.with_columns(absent)
         if not (self._labels or has_outputs(frame.columns, names)):
-            raise InputError(no_outputs(rows[0], names))
+            raise _NoOutputs(no_outputs(rows[0], names))
         return frame
 
     def _state(self, columns: list[str]) -> dict[str, Any]:
