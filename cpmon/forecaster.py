@@ -114,12 +114,11 @@ class Forecaster(Stateful):
 
     def _sampled(self, block: Block) -> tuple[Block, Bools | None]:
         """Thin the labels of large batches, and return which of the events left are the detector's."""
-        places = np.empty(len(block.slot))
-        highest = batches.draw(self.runs, self._setup.seed, block.is_label, block.row, block.columns, places)
-        if self.guard and highest >= batches.LESSONS:
-            kept = ~block.is_label | (places < batches.LESSONS)
-            block, places = block.take(kept), places[kept]
-        return block, places < self.witnesses if highest >= self.witnesses else None
+        uses, events = np.empty(len(block.slot), np.int8), (block.is_label, block.row, block.columns)
+        least = batches.draw(self.runs, self._setup.seed, self.witnesses, *events, uses)
+        if self.guard and not least:
+            block, uses = block.take(uses > 0), uses[uses > 0]
+        return block, None if least == batches.WITNESS else uses == batches.WITNESS
 
     def _picked(
         self, block: Block, scored: list[tuple[Floats, Floats]], picks: Ints, mixed: bool

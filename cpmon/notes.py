@@ -37,7 +37,7 @@ def write(config: Config, summary: Mapping[str, Any]) -> list[str]:
     if summary["labelled_only"]:
         notes.append(
             f"Only {summary['labelled_share']:.1%} of the predictions have a label, and their outputs differ from the "
-            "others', so these figures cover labelled rows only. Log label_probability to have them stand for all."
+            "others', so these figures cover labelled rows only. They are no evidence against sets made for all rows; log label_probability to have them stand for all."
         )
     if summary["unknown_classes"]:
         notes.append(

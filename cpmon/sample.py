@@ -70,7 +70,7 @@ class Sample(Stateful):
         """Return them for plugins to calibrate on. If their chances differ, they are thinned to the lowest."""
         rows = Block.join(self._parts)
         chance = np.nan_to_num(rows.columns[:, CHANCE], nan=0.0)
-        if chance.any():
+        if (chance > 0).any():
             draws = uniforms(seed ^ THINNING_SEED, np.arange(-len(rows), 0))
             rows = rows.take(draws * chance <= chance[chance > 0].min())
         rows.slot[:], rows.row = SCRATCH, np.arange(-len(rows), 0)

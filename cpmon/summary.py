@@ -13,12 +13,13 @@ import numpy as np
 from cpmon import notes, tally
 from cpmon.binding import Binding
 from cpmon.config import Config
+from cpmon.engine.picking import PICKED
 from cpmon.errors import PluginError
 from cpmon.forecaster import Forecaster, WarmUp
 from cpmon.kinds import Regime
 from cpmon.logs.layout import Layout
 from cpmon.regime.alarms import ODDS, with_odds
-from cpmon.regime.audit import BASELINE, LISTED, OWN, SERVED_ALREADY
+from cpmon.regime.audit import BASELINE, LISTED, OWN, SERVED_ALREADY, blind
 from cpmon.results import rejections
 from cpmon.tally import Tally
 from cpmon.track import Track
@@ -180,7 +181,7 @@ def _track(config: Config, layout: Layout, track: Track, serves: bool) -> Summar
     methods = _methods(config, counts, layout.forecasts)
     for method, name in names.items():
         if name in methods:
-            verdict = _verdict(track.audit.watches[method], track.alpha)
+            verdict = _verdict(track.audit.watches[method], track.alpha, blind(method, book["mark"]))
             methods[name] |= {"verdict": verdict, "alarm": verdict == "failing"}
     result = _blank(config) | _headline(counts, methods, serves)
     result |= {
@@ -191,7 +192,7 @@ def _track(config: Config, layout: Layout, track: Track, serves: bool) -> Summar
         "calibration_needed": track.quota.wanted if track.warming or not track.calibration else None,
         "warming_up": layout.forecasts and (track.warming or not track.calibration),
         "labelled_share": result["labelled"] / counts["predictions"] if counts["predictions"] else None,
-        "labelled_only": layout.forecasts and _selected(track, methods[result["own"]]),
+        "labelled_only": bool(book["mark"] <= PICKED),
         "label_delay_rows": float(book["delay_rows"]) if book["settled"] > book["expired"] else None,
         "label_delay_seconds": _number(book["delay_seconds"]),
         "label_horizon_seconds": track.sieve.horizon or None,
@@ -211,25 +212,13 @@ def _number(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
-def _verdict(watch: Any, alpha: float) -> str:
+def _verdict(watch: Any, alpha: float, blinded: bool) -> str:
     """Without an alarm it is `ok` once there are enough labels, unless these few already look bad."""
     if watch["alarm"]:
         return "failing"
     labels, misses = watch["recent"] + watch["open"], watch["recent_misses"] + watch["open_misses"]
-    enough = labels * alpha >= EXPECTED_MISSES or watch["dropped"]
+    enough = not blinded and (labels * alpha >= EXPECTED_MISSES or watch["dropped"])
     return "ok" if enough and misses <= with_odds(watch["tolerated"], ODDS[1]) * labels else "unknown"
-
-
-def _selected(track: Track, own: Summary) -> bool:
-    """Whether rows are picked for labelling by their output, with no chances given to make up for it."""
-    total, labelled = own["predictions"], own["labelled"]
-    if not 30 <= labelled <= 0.9 * total or track.audit.watches[OWN]["weight"] > labelled:
-        return False
-    (mean, square), (own_mean, own_square) = track.audit.sheet[0]["outputs"] / [[total], [labelled]]
-    variance, noise = square - mean**2, 5 / math.sqrt(labelled)
-    spread = own_square - 2 * mean * own_mean + mean**2
-    moved = (own_mean - mean) ** 2 > max(0.25, noise) ** 2 * variance
-    return bool(variance > 0 and (moved or not 1 / (2 + 4 * noise) < spread / variance < 2 + 4 * noise))
 
 
 def _plugins(layout: Layout, forecaster: Forecaster) -> Summary:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpmon.engine.block import CHANCE, Block
-from cpmon.engine.events import FAULT, KIND, LABEL, PREDICTION
+from cpmon.engine.events import FAULT, KIND, LABEL, NO_LABEL, PREDICTION
 from cpmon.engine.jit import Array, Floats, Ints
 from cpmon.engine.ledger import Ledger
 from cpmon.engine.pending import Pending
+from cpmon.engine.picking import take_reference
 from cpmon.engine.sieve import ALL_ORDINARY, MATURES, SAMPLED, STRAGGLES, Sieve
 from cpmon.engine.state import Stateful
 from cpmon.forecaster import Forecaster, WarmUp
@@ -30,7 +31,7 @@ class Calibrated(NamedTuple):
 
     forecaster: Forecaster
     build: dict[str, Any]
-    size: int
+    rows: Block
 
 
 class Warming(NamedTuple):
@@ -85,7 +86,7 @@ class Track(Stateful):
 
         Once a prediction has been made, they start a new calibration.
         """
-        events[np.isnan(events[:, LABEL]) & (events[:, FAULT] == 0), FAULT] = LABEL
+        events[np.isnan(events[:, LABEL]) & (events[:, FAULT] == 0), FAULT] = NO_LABEL
         intake = self._intake or self._ledger()
         intake.make_room(len(events))
         block, fates, _ = intake.admit(events)
@@ -165,7 +166,8 @@ class Track(Stateful):
             # Should a plugin fail on these rows, the next ones replace them.
             self._intake = None
             if len(self.sample):
-                self._adopt(self._calibrated(self.sample, self.ledger.count("predictions")))
+                self._adopt(calibrated := self._calibrated(self.sample, self.ledger.count("predictions")))
+                take_reference(self.ledger.books[0], calibrated.rows.outputs)
             else:
                 self.forecaster = WarmUp(self._recipe, self._setup(self.build), self.quota.most)
         if len(events) > self.ledger.room:
@@ -207,10 +209,10 @@ class Track(Stateful):
         )
         forecaster = Forecaster(self._recipe, setup, build["per"])
         forecaster.calibrate(rows, since)
-        return Calibrated(forecaster, build, len(rows))
+        return Calibrated(forecaster, build, rows)
 
     def _adopt(self, calibrated: Calibrated) -> None:
-        forecaster, self.build, self.calibration = calibrated
+        forecaster, self.build, self.calibration = calibrated.forecaster, calibrated.build, len(calibrated.rows)
         self.forecaster, self.sample = forecaster, self.sample if self.keeps_sample else Sample()
         self.audit.restart(forecaster.since, forecaster.worth, METHODS[:SERVED_ALREADY])
         self._forget()

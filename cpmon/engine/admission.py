@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from cpmon.engine import picking
 from cpmon.engine.block import ARRIVED_AT, CHANCE, ISSUED_AT, LOGGED
 from cpmon.engine.events import (
     FAULT,
@@ -253,7 +254,10 @@ def admit(
             is_label[made], slot_of[made], label_of[made] = step == 1, slot, label if step else np.nan
             _recall(made, slot, slots, values, features, row_of, outputs, inputs, columns)
             columns[made, ARRIVED_AT] = arrived
-            detailed |= not np.isnan(columns[made, CHANCE])
+            if not np.isnan(columns[made, CHANCE]):
+                detailed = True
+            elif outputs.shape[1]:
+                columns[made, CHANCE] = picking.note(book, outputs, made, row_of[made], step == 1)
             made += 1
         if outcome == ISSUED and (
             book["pending"] > book["max_pending"] or not np.isnan(slots[slot]["stamp"])

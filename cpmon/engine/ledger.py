@@ -39,7 +39,7 @@ class Ledger(Stateful):
     def __init__(self, shape: Shape, answer_width: int) -> None:
         self.books = np.zeros(2, BOOK)
         self.books["slots"] = self.books["oldest_slot"] = SCRATCH + 1
-        self.books[["clock", "stamp", "delay_seconds", "last_label"]] = np.nan
+        self.books[["clock", "stamp", "delay_seconds", "last_label", "origin", "reference", "mark"]] = np.nan
         self.books["max_pending"], self.books["max_age"], self.books["classify"] = (
             2**62,
             np.inf,

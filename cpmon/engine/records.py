@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cpmon.engine.jit import Array, scan
+from cpmon.engine.picking import PICKING
 
 REMEMBERED = 100_000
 """Repeats are recognised among this many settled predictions."""
@@ -35,6 +36,7 @@ _FIGURES = "max_age clock stamp delay_rows delay_seconds last_label"
 BOOK = np.dtype(
     [(name, "i8") for name in (*_COUNTS.split(), "oldest_slot", "oldest_waiting", "max_pending", "classify")]
     + [(name, "f8") for name in _FIGURES.split()]
+    + PICKING
 )
 
 

@@ -173,7 +173,7 @@ def _predicted(sieve: Any, row: int, time: float) -> None:
 
 @scan
 def _sampled(sieve: Any, row: int, chance: float) -> bool:
-    if np.isnan(chance):
+    if not chance > 0:
         return True
     sieve["floor"] = min(sieve["floor"] * _RECOVERY, chance)
     return bool(uniform(sieve["seed"], row) * chance <= sieve["floor"])
@@ -231,6 +231,9 @@ def _sift(
         if is_label[i]:
             sampled = _sampled(sieve, row, columns[i, CHANCE])
             ripeness = _labelled(sieve, row, i, label[i], outputs, columns) if timed else MATURES
+            if columns[i, CHANCE] <= 0 and _horizon(sieve):
+                # Labels that are merely early look picked too, and holding them is the remedy.
+                columns[i, CHANCE] = books[0]["mark"] = np.nan
             role = ARRIVES + SAMPLED * sampled + ripeness
             held[slot] = label[i] if sampled and not ripeness else np.inf
         elif slot != SCRATCH:

@@ -13,6 +13,8 @@ from cpmon.engine.block import LOGGED
 from cpmon.engine.events import (
     FAULT,
     GROUP,
+    IN_CALIBRATION,
+    NO_LABEL,
     KEY,
     KIND,
     LABEL,
@@ -143,7 +145,8 @@ class Layout(Stateful):
             return "bad_probability" if self.classes else "bad_prediction"
         return {
             KEY: "no_id",
-            KEY + 1: "repeats_calibration",
+            NO_LABEL: "calibration_without_label",
+            IN_CALIBRATION: "repeats_calibration",
             LABEL: "bad_label",
             LABEL_CHANCE: "bad_label_probability",
         }.get(field, "bad_timestamp")

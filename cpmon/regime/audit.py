@@ -11,6 +11,7 @@ import numpy as np
 from cpmon.engine.block import CHANCE, ISSUED_AT, LOGGED, Block
 from cpmon.engine.jit import Array, Bools, Floats, Ints, scan
 from cpmon.engine.pending import Pending
+from cpmon.engine.picking import PICKED, PICKED_UNLIKE_CALIBRATION
 from cpmon.engine.sets import holds, size_of, unite, write_set
 from cpmon.engine.sieve import ARRIVES, MATURES, ORDINARY, SAMPLED
 from cpmon.engine.state import Stateful
@@ -34,10 +35,6 @@ SHEET = np.dtype(
         (name, "i8")
         for name in ("classify", "forecasts", "watches_logged", "classes", "segment", "shift", "rows")
     ]
-    + [
-        ("origin", "f8"),
-        ("outputs", "f8", (2, 2)),
-    ]  # sums and squares of outputs: of all rows, and of labelled ones
 )
 
 
@@ -126,7 +123,6 @@ class Audit(Stateful):
             block.slot,
             block.row,
             block.label,
-            block.outputs,
             block.columns,
             roles,
             *forecast,
@@ -155,6 +151,12 @@ class Audit(Stateful):
         self.alarms.append({"row": self.renumber(row), "method": method, "cleared": None})
         if len(self.alarms) > LISTED:
             self.alarms.remove(next(alarm for alarm in self.alarms if alarm["cleared"] is not None))
+
+
+@scan
+def blind(method: int, mark: float) -> bool:
+    """Whether labels with this mark say nothing of a method, which was made for another kind of row."""
+    return mark == PICKED_UNLIKE_CALIBRATION or (mark == PICKED and method == SERVED_ALREADY)
 
 
 @scan
@@ -191,18 +193,6 @@ def _count_slice(slices: Floats, place: int, method: int, miss: bool, weight: fl
 
 
 @scan
-def _count_output(sheet: Any, outputs: Floats, i: int, labelled: bool) -> None:
-    """Keep the moments that show whether labelled rows are like the others."""
-    value = outputs[i, outputs.shape[1] - 1]
-    for k in range(outputs.shape[1] - 1 if outputs.shape[1] > 2 else 0):
-        value = max(value, outputs[i, k])
-    if not sheet["rows"]:
-        sheet["origin"] = value
-    sheet["outputs"][int(labelled), 0] += value - sheet["origin"]
-    sheet["outputs"][int(labelled), 1] += (value - sheet["origin"]) ** 2
-
-
-@scan
 def _run(
     sheets: Array,
     watches: Array,
@@ -213,7 +203,6 @@ def _run(
     slot_of: Ints,
     row: Ints,
     label: Floats,
-    outputs: Floats,
     columns: Floats,
     roles: Array,
     shown_label: Bools,
@@ -238,9 +227,6 @@ def _run(
             roles[i] if len(roles) else ORDINARY,
         )
         logged = sheet["watches_logged"] > 0 and not np.isnan(columns[i, LOGGED])
-        if forecasts and role & ARRIVES:
-            _count_output(sheet, outputs, i, is_label[i])
-
         if not is_label[i]:
             sheet["rows"] = row[i] + 1
             if row[i] & ((1 << sheet["shift"]) - 1) == 0:
@@ -275,7 +261,8 @@ def _run(
             count, shown = count + 1, shown + 1
             continue
 
-        weight = 1.0 if np.isnan(columns[i, CHANCE]) else 1 / columns[i, CHANCE]
+        chance = columns[i, CHANCE]
+        weight = 1 / chance if chance > 0 else 1.0
         for m in range(OWN if forecasts else SERVED_ALREADY, SERVED_ALREADY + logged):
             if m == SERVED_ALREADY:
                 miss = not holds(columns, i, LOGGED, label[i], classify)
@@ -289,7 +276,7 @@ def _run(
                     _count_slice(
                         slices, sheet["classes"] + int(columns[i, sheet["segment"]]), m, miss, weight
                     )
-            if role & MATURES and role & SAMPLED and row[i] >= watches[m]["since"]:
+            if role & MATURES and role & SAMPLED and row[i] >= watches[m]["since"] and not blind(m, chance):
                 for _ in range(alarms.weigh(watches[m], miss, columns[i, ISSUED_AT])):
                     flips[flipped, 0], flips[flipped, 1] = m, sheet["rows"]
                     flipped += 1

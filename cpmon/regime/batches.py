@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from cpmon.engine.block import ISSUED_AT, Block
+from cpmon.engine.block import CHANCE, ISSUED_AT, Block
 from cpmon.engine.jit import Array, Bools, Floats, Ints, scan
 from cpmon.engine.keys import uniform, uniforms
+from cpmon.engine.picking import PICKED_UNLIKE_CALIBRATION
 
 LESSONS = 50
 """About this many labels of a batch are learned from."""
+LESSON, WITNESS = 1, 2
+"""The uses of an event: scores and methods see lessons, and the detector sees only witnesses."""
 BATCHES = 20
 """A default warm-up spans this many timestamps."""
 _LARGEST = 10_000
@@ -75,11 +78,20 @@ def _size(run: Any, time: float) -> int:
 
 
 @scan
-def draw(runs: Array, seed: int, is_label: Bools, row: Ints, columns: Floats, places: Floats) -> float:
-    """Write a random place in its batch for each event, so that those below m are a sample of m. Returns the highest."""
-    highest = 0.0
+def draw(
+    runs: Array, seed: int, witnesses: float, is_label: Bools, row: Ints, columns: Floats, uses: Array
+) -> int:
+    """Write what each event is used for: as `WITNESS` too, as a `LESSON`, or 0 for neither. Returns the least use.
+
+    Every prediction is at least a lesson, since it needs a set.
+    """
+    least = WITNESS
     for i in range(len(row)):
         size = _size(runs[int(is_label[i])], columns[i, ISSUED_AT])
-        places[i] = uniform(seed ^ _SEED, row[i]) * size if size > 1 else 0.0
-        highest = max(highest, places[i])
-    return highest
+        place = uniform(seed ^ _SEED, row[i]) * size if size > 1 else 0.0
+        if is_label[i] and place >= LESSONS:
+            uses[i] = 0
+        else:
+            uses[i] = LESSON if place >= witnesses or columns[i, CHANCE] == PICKED_UNLIKE_CALIBRATION else WITNESS
+        least = min(least, uses[i])
+    return least

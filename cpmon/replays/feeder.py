@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from cpmon.engine.events import FAULT, GROUP, KEY, KIND, LABEL, LABEL_TIME, OWN_LABEL, TIME, VERSION, gather
+from cpmon.engine.events import FAULT, GROUP, IN_CALIBRATION, KEY, KIND, LABEL, LABEL_TIME, OWN_LABEL, TIME, VERSION, gather
 from cpmon.engine.jit import Floats, Ints
 from cpmon.engine.quantiles import scores_needed
 from cpmon.engine.records import REMEMBERED
@@ -183,4 +183,4 @@ def _mark_repeats(fields: Floats, warmup: int) -> None:
         later[:, suspects := np.flatnonzero(np.isin(later[KEY], fields[KEY, :warmup]))]
     )
     same = np.fmax(later[VERSION, suspects[row]], 0) == np.fmax(fields[VERSION, earlier], 0)
-    later[FAULT, suspects[row[same]]] = KEY + 1
+    later[FAULT, suspects[row[same]]] = IN_CALIBRATION

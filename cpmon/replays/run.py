@@ -229,10 +229,10 @@ class Run(Stateful):
             raise InputError(
                 f"the warm-up leaves nothing of the log's {self.rows:,} rows; choose a smaller one"
             )
+        if self.monitor.status()["warming_up"] and not len(self.labels.matched):
+            self.header.require("label", "or give labels apart, with --labels")
         warmed = [feeder for feeder in self.feeders.values() if feeder.warmed]
         if warmed and not any(feeder.calibrated for feeder in warmed):
-            if not len(self.labels.matched):
-                self.header.require("label", "or give labels apart, with --labels")
             reasons = self.monitor.status()["rejected_reasons"]
             raise InputError(
                 f"none of the warm-up rows is usable; set aside were {reasons}. {self.few_join() or ''}".strip()
