@@ -7,6 +7,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -99,6 +100,8 @@ def _storable(option: Any) -> Any:
     if isinstance(option, list | tuple | range):
         values = [_storable(item) for item in option]
         return _CODE if any(item is _CODE for item in values) else values
+    if isinstance(option, os.PathLike | Decimal):
+        return str(option)
     if isinstance(option, np.ndarray):
         return _storable(option.tolist())
     return option if option is None or isinstance(option, str | int | float | np.generic) else _CODE

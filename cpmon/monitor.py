@@ -13,7 +13,7 @@ from cpmon import archive, summary
 from cpmon.binding import Binding
 from cpmon.catalogue import Catalogue
 from cpmon.config import ADJUSTABLE, configure
-from cpmon.engine.events import KIND, LABEL, OWN_LABEL, gather, given_labels, with_own_labels
+from cpmon.engine.events import KIND, LABEL, OWN_LABEL, Outcome, gather, given_labels, with_own_labels
 from cpmon.engine.jit import Floats
 from cpmon.engine.records import MAX_WAITING
 from cpmon.errors import CalibrationWarning, InputError, PluginError
@@ -235,7 +235,8 @@ class Monitor:
             return Receipt(fields.shape[1], 0, {})
         self._flush()
         events, self._unchecked = with_own_labels(fields), True
-        outcomes = self.bound.fleet.calibrate(events)[events[:, KIND] != OWN_LABEL]
+        outcomes = self.bound.fleet.calibrate(events)
+        outcomes = outcomes[(events[:, KIND] != OWN_LABEL) | (outcomes == Outcome.UNKNOWN_CLASS)]
         self.reasons += self.bound.results.reasons(outcomes)
         return self.bound.results.receipt(outcomes, fields.shape[1])
 

@@ -27,6 +27,7 @@ from cpmon.kinds import (
     Setup,
     SlidingOptions,
 )
+from cpmon.logs.cells import category
 from cpmon.logs.formats import Exchange, LogFormat, Record
 from cpmon.logs.payloads import parse_body, rows_of
 
@@ -64,6 +65,7 @@ __all__ = [
     "Stateful",
     "Weights",
     "Window",
+    "category",
     "covers",
     "hookimpl",
     "inline",

@@ -135,7 +135,7 @@ class Results:
         threshold = threshold if threshold == threshold else None
         if (classes := self._layout.classes) is None:
             return Prediction(name, cells[0], cells[1], None, threshold, method, regime, pooled)
-        chosen = [classes.names[k] for k in members(answers, CELLS, len(classes.names))[0].tolist()]
+        chosen = [classes.names[k] for k in members(answers, CELLS)[0].tolist()]
         return Prediction(name, None, None, chosen, threshold, method, regime, pooled)
 
     def reasons(self, outcomes: Ints) -> Counter[str]:
@@ -155,10 +155,10 @@ class Results:
 def _sets(answers: Floats, names: list[str]) -> pl.Series:
     if not len(answers):
         return pl.Series("set", [], pl.List(pl.String))
-    listed, sizes = members(answers, CELLS, len(names))
-    everything = pl.Series(names, dtype=pl.String).gather(listed).implode()
-    spans = pl.DataFrame(
-        {"start": np.cumsum(sizes) - sizes, "size": sizes, "issued": ~np.isnan(answers[:, CELLS])}
-    )
-    sets = pl.when("issued").then(pl.lit(everything).first().list.slice("start", "size"))
-    return spans.with_columns(set=sets)["set"]
+    listed, sizes = members(answers, CELLS)
+    everything = pl.Series(names, dtype=pl.Enum(names)).gather(listed).implode()
+    # A row that was set aside has no start, and so no set.
+    starts = pl.Series(np.cumsum(sizes) - sizes).scatter(np.flatnonzero(np.isnan(answers[:, CELLS])), None)
+    spans = pl.DataFrame({"start": starts, "size": sizes})
+    sets = spans.with_columns(set=pl.lit(everything).first().list.slice("start", "size"))
+    return sets["set"].cast(pl.List(pl.String))

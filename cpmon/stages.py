@@ -90,14 +90,13 @@ class Candidate(Stateful):
             getattr(relay, hook) if hook in self._providers else None for hook in HOOKS
         )
         self._feedback = any("p_value" in each.argnames for each in relay.level_update.get_hookimpls())
-        self._features = any(part.plugin.uses_features(part.options) for part in blend.methods)
         self._alpha = Fraction(repr(setup.alpha))
         issues = setup.column("issues", dtype=ISSUE) if self._feedback else None
         self.window = Window(blend.window, setup.classify, issues)
         self.pacer = Pacer(self.plugins, REACH) if self._feedback else Pacer(self.plugins)
 
     def calibrate(self, block: Block, score: Floats) -> None:
-        self.window.fill(score, self._weight is not None, block.features if self._features else None)
+        self.window.fill(score, self._weight is not None)
         for plugin in self.plugins:
             guarded(plugin.name, plugin.calibrate, block, score)
 

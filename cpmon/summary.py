@@ -130,7 +130,7 @@ def _pooled(
         verdicts = [part["methods"][name]["verdict"] for part in parts if name in part["methods"]]
         figures["verdict"] = min(verdicts, key=_VERDICTS.index, default="unknown")
         figures["alarm"] = figures["verdict"] == "failing"
-    result = _headline(counts, methods, serves)
+    result = _headline(counts, methods, serves, any(part["served"] == "logged" for part in parts))
     return result | {
         "verdict": min((part["verdict"] for part in parts), key=_VERDICTS.index, default="unknown")
     }
@@ -160,9 +160,9 @@ def _rest(part: float, whole: float) -> float | None:
     return float((whole - part) / whole) if whole else None
 
 
-def _headline(counts: Tally, methods: dict[str, Summary], serves: bool) -> Summary:
+def _headline(counts: Tally, methods: dict[str, Summary], serves: bool, logged: bool) -> Summary:
     own = next(iter(methods))
-    served = "logged" if "logged" in methods else own if serves else "baseline"
+    served = "logged" if logged or own == "logged" else own if serves else "baseline"
     return {
         "verdict": methods[served]["verdict"],
         "served": served,
@@ -183,7 +183,7 @@ def _track(config: Config, layout: Layout, track: Track, serves: bool) -> Summar
         if name in methods:
             verdict = _verdict(track.audit.watches[method], track.alpha, blind(method, book["mark"]))
             methods[name] |= {"verdict": verdict, "alarm": verdict == "failing"}
-    result = _blank(config) | _headline(counts, methods, serves)
+    result = _blank(config) | _headline(counts, methods, serves, track.audit.still_logged)
     result |= {
         "alpha": track.alpha,
         "task": "classification" if layout.classes else "regression",

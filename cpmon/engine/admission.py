@@ -51,22 +51,23 @@ def _fault(events: Floats, i: int, limits: Floats) -> int:
     """Return an unacceptable field of an event, or 0."""
     if events[i, FAULT]:
         return int(events[i, FAULT])
-    lone = events[i, KIND] == LONE_LABEL
-    for field in range(LABEL, VALUES if lone else events.shape[1]):
+    lone, first = events[i, KIND] == LONE_LABEL, events.shape[1]
+    # With no early exit and unsigned indices, the loop is vectorised.
+    for field in range(np.uint64(LABEL), np.uint64(VALUES if lone else events.shape[1])):
         value = events[i, field]
-        if not (
-            limits[field, LOWEST] <= value <= limits[field, HIGHEST]
-            or (limits[field, OPTIONAL] and np.isnan(value))
-        ):
-            return field
+        fine = (limits[LOWEST, field] <= value) & (value <= limits[HIGHEST, field])
+        fine |= (limits[OPTIONAL, field] > 0) & np.isnan(value)
+        first = min(first, events.shape[1] if fine else np.int64(field))
+    if first < events.shape[1]:
+        return int(first)
     return KEY if lone and np.isnan(events[i, KEY]) else 0
 
 
 @scan
 def _content(events: Floats, i: int, limits: Floats) -> np.uint32:
     content = np.uint64(0)
-    for field in range(VALUES, events.shape[1]):
-        content += digest(events[i, field] if limits[field, GIVEN] else np.nan, field)
+    for field in range(np.uint64(VALUES), np.uint64(events.shape[1])):
+        content += digest(events[i, field] if limits[GIVEN, field] else np.nan, field)
     return np.uint32(content)
 
 
@@ -98,9 +99,9 @@ def _outcome(kind: float, label: float, content: np.uint32, found: int, records:
 @scan
 def _keep(events: Floats, i: int, slot: int, values: Floats, features: Array) -> None:
     for j in range(values.shape[1]):
-        values[slot, j] = events[i, VALUES + j]
+        values[slot, j] = events[i, np.uint64(VALUES + j)]
     for j in range(features.shape[1]):
-        value = events[i, VALUES + values.shape[1] + j]
+        value = events[i, np.uint64(VALUES + values.shape[1] + j)]
         features[slot, j] = value if abs(value) <= LARGEST_FEATURE else np.nan
 
 

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from cpmon.engine.jit import Floats, Ints, kernel
+from cpmon.engine.jit import Floats, Ints, scan
 
 KIND, FAULT, KEY, _, GROUP, VERSION, LABEL, LABEL_TIME, TIME, LABEL_CHANCE, VALUES = range(11)
 """The fields of an event. FAULT is 0 or the field that could not be read; the key takes two fields."""
@@ -37,17 +37,20 @@ class Outcome(IntEnum):
     BAD_FIELD = 9
 
 
-@kernel
 def gather(fields: Floats, order: Ints, width: int) -> Floats:
     """Make events of the rows that `fields`, of shape (fields, rows), holds. In `order`, ~i is row i's own label."""
     events = np.empty((len(order), width))
+    events[:, len(fields) :] = np.nan
+    _gather(np.ascontiguousarray(fields), order, events)
+    return events
+
+
+@scan
+def _gather(fields: Floats, order: Ints, events: Floats) -> None:
     for i, row in enumerate(order):
         for field in range(len(fields)):
             events[i, field] = fields[field, np.uint64(max(row, ~row))]
-        for field in range(len(fields), width):
-            events[i, field] = np.nan
         events[i, KIND] = OWN_LABEL if row < 0 else events[i, KIND]
-    return events
 
 
 def with_own_labels(fields: Floats) -> Floats:

@@ -53,7 +53,7 @@ class Ledger(Stateful):
         self.detailed = False
         """Whether the last block had a timestamp or a chance of being labelled."""
         values = len(shape.limits) - VALUES - shape.features
-        self._limits, self._waiting = shape.limits, 0
+        self._limits, self._waiting = shape.limits.T.copy(), 0
         self._widths = shape.outputs, shape.features, LOGGED + values - shape.outputs
         self.slots = self.pending.column("slot", dtype=SLOT)
         self._values = self.pending.column("values", values)
@@ -122,7 +122,7 @@ class Ledger(Stateful):
         waits = (records["slot"] == NO_SLOT) & (records["closed"] == 0)
         settled = (records["slot"] != NO_SLOT) & (records["closed"] > max(book["settled"] - REMEMBERED, 0))
         known = records[(waits | settled) & ~np.isnan(records["label"])]
-        events = np.full((len(known), len(self._limits)), np.nan)
+        events = np.full((len(known), self._limits.shape[1]), np.nan)
         events[:, KIND], events[:, FAULT], events[:, LABEL] = LONE_LABEL, 0, known["label"]
         events[:, KEY], events[:, KEY + 1] = known["first"], known["second"]
         return events

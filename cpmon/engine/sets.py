@@ -8,6 +8,7 @@ An issued set is a row of cells: two bounds, or a bit per class with 32 to a cel
 """
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, kernel, scan
 
@@ -101,9 +102,9 @@ def write_set(fit: Floats, i: int, threshold: float, classify: bool, out: Floats
     size = 0
     for first in range(0, fit.shape[1], CLASSES_PER_CELL):
         bits = 0
-        for k in range(first, min(first + CLASSES_PER_CELL, fit.shape[1])):
-            inside = int(fit[i, k] <= threshold)
-            bits |= inside << (k - first)
+        for k in range(min(CLASSES_PER_CELL, fit.shape[1] - first)):
+            inside = int(fit[i, np.uint64(first + k)] <= threshold)
+            bits |= inside << k
             size += inside
         out[row, at + first // CLASSES_PER_CELL] = bits
     return np.inf if threshold == np.inf else float(size)
@@ -153,16 +154,17 @@ def covered(sets: Floats, at: int, label: Floats, classify: bool) -> Floats:
 
 
 @kernel
-def members(sets: Floats, at: int, classes: int) -> tuple[Array, Ints]:
+def members(sets: Floats, at: int) -> tuple[Array, Ints]:
     """Return the classes of all sets laid end to end, and the size of each. A row of NaN has none."""
-    sizes = np.zeros(len(sets), np.int64)
-    listed = np.empty(len(sets) * classes + 1, np.uint32)
-    count = 0
+    sizes, cells = np.zeros(len(sets), np.int64), sets.shape[1] - at
     for row in range(len(sets)):
-        if not np.isnan(sets[row, at]):
-            start = count
-            for k in range(classes):
-                listed[count] = k
-                count += holds(sets, row, at, float(k), True)
-            sizes[row] = count - start
-    return listed[:count], sizes
+        sizes[row] = 0 if np.isnan(sets[row, at]) else size_of(sets, row, at, cells, True)
+    listed, count = np.empty(sizes.sum(), np.uint32), 0
+    for row in range(len(sets)):
+        for cell in range(cells if sizes[row] else 0):
+            bits = int(sets[row, at + cell])
+            while bits:
+                listed[count] = cell * CLASSES_PER_CELL + trailing_zeros(bits)
+                bits &= bits - 1
+                count += 1
+    return listed, sizes

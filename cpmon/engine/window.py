@@ -4,7 +4,6 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cpmon.engine import quantiles
 from cpmon.engine.block import Block
@@ -41,11 +40,11 @@ class Weights(NamedTuple):
 class Window(Stateful):
     """The scores that thresholds are taken from: the calibration set, or the last `capacity` of all labels.
 
-    A hook sees it as it was at the start of the block, and may read `scores`, `features`, `size`,
+    A hook sees it as it was at the start of the block, and may read `scores`, `size`,
     `capacity` and `slides`.
     """
 
-    state = ("_cursor", "_tape", "_ordered", "_weights", "_arrival", "_features")
+    state = ("_cursor", "_tape", "_ordered", "_weights", "_arrival")
 
     def __init__(self, capacity: int | None, classify: bool, issues: Column | None = None) -> None:
         """Make an empty window, frozen if `capacity` is None. Only with `issues` can it give p-values."""
@@ -57,7 +56,6 @@ class Window(Stateful):
         self._tape, self._ordered = np.zeros(0), np.zeros(0)
         self._weights: Floats | None = None
         self._arrival = np.zeros(0, np.int64)
-        self._features: Array | None = None
         self._reset_caches()
 
     def _reset_caches(self) -> None:
@@ -77,24 +75,17 @@ class Window(Stateful):
         """The scores, oldest first."""
         return self._tape[self._span()]
 
-    @property
-    def features(self) -> NDArray[np.float32]:
-        """The features behind `scores`. They are kept for methods that declare `uses_features`."""
-        assert self._features is not None
-        return self._features[self._span()]
-
     def _span(self) -> slice:
         stop = int(self._cursor["count"][0] - self._cursor["offset"][0])
         return slice(stop - self.size, stop)
 
-    def fill(self, scores: Floats, weighted: bool, features: Array | None = None) -> None:
+    def fill(self, scores: Floats, weighted: bool) -> None:
         """Start from these scores, oldest first, each of weight 1."""
         if not self.slides:
             self._cursor["capacity"] = len(scores)
         recent = slice(max(len(scores) - self.capacity, 0), None)
         self._tape = np.array(scores[recent], np.float64)
         self._cursor["count"], self._cursor["offset"] = len(self._tape), 0
-        self._features = None if features is None else features[recent].copy()
         if weighted:
             self._weights, self._arrival = np.ones(len(self._tape)), np.argsort(self._tape, kind="stable")
         self._ordered = self._tape[self._arrival] if weighted else np.sort(self._tape)
@@ -106,9 +97,6 @@ class Window(Stateful):
             if len(block.slot) >= self._room:
                 self._make_room(len(block.slot))
             self._room -= len(block.slot)
-            if self._features is not None:
-                entering, stop = block.features[block.is_label], self._span().stop
-                self._features[stop : stop + len(entering)] = entering
         if weights is None:
             return None
 
@@ -179,8 +167,6 @@ class Window(Stateful):
         if self._weights is not None:
             self._weights = extended(self._weights, stop - kept, len(self._tape))
             self._arrival = extended(self._arrival, 0, len(self._ordered))
-        if self._features is not None:
-            self._features = extended(self._features, stop - kept, len(self._tape))
 
     def restore(self, saved: dict[str, Any]) -> None:
         super().restore(saved)

@@ -12,6 +12,8 @@ from cpmon.logs.tables import as_text
 MAX_CLASSES = 10_000
 MAX_AUDITED_CLASSES = 1024
 """Without probabilities, classes are learned from the labels and sets as they come, up to this many."""
+_FLAGS = {"0": 0, "1": 1, "no": 0, "yes": 1, "n": 0, "y": 1, "f": 0, "t": 1, "-1": 0, "negative": 0, "positive": 1}
+"""A binary model's labels may only say whether it was the class that has the probability."""
 _OPPOSITES = {"1": "0", "true": "false", "yes": "no", "positive": "negative"}
 
 
@@ -50,9 +52,14 @@ class Classes(Stateful):
     def binary(cls, positive: str, labels: Iterable[str]) -> "Classes":
         """Return the classes behind a lone probability. The other is named as the labels name it."""
         others = {_plain(label): label.strip() for label in labels if label.strip().lower() not in NULLS}
-        others.pop(_plain(positive), None)
+        if others.pop(_plain(positive), None) is None and len(others) > 1 and not others.keys() <= _FLAGS.keys():
+            named = ", ".join(map(repr, list(others.values())[:5]))
+            raise InputError(
+                f"the one probability is that of {positive!r}, but the labels are {named}; "
+                "name its column after the class that it is the probability of"
+            )
         opposites = _OPPOSITES | {second: first for first, second in _OPPOSITES.items()}
-        flags = set(others) <= {"0", "1"} and _plain(positive) not in ("0", "1")
+        flags = others.keys() <= _FLAGS.keys() and _plain(positive) not in _FLAGS
         if positive.casefold() in opposites and set(others) <= {
             _plain(opposites[positive.casefold()]),
             "0",
@@ -89,9 +96,8 @@ class Classes(Stateful):
             self._exact[label.strip()] = self._loose[plain] = len(self.names)
             self.names.append(label.strip())
             return len(self.names) - 1
-        # A binary model's labels may be flags for the class that has the probability.
-        if self.kind != "listed" and plain in ("0", "1") and _plain(self.names[1]) not in ("0", "1"):
-            return int(plain)
+        if self.kind != "listed" and plain in _FLAGS and _FLAGS.get(_plain(self.names[1]), 1):
+            return _FLAGS[plain]
         if self.kind == "open":
             self.names[0], self.kind, self._exact = label.strip(), "binary", {}
             return 0

@@ -33,7 +33,7 @@ WATCH = np.dtype([*((name, "f8") for name in TOTALS), ("since", "i8"), *alarms.A
 SHEET = np.dtype(
     [
         (name, "i8")
-        for name in ("classify", "forecasts", "watches_logged", "classes", "segment", "shift", "rows")
+        for name in ("classify", "forecasts", "watches_logged", "classes", "segment", "shift", "rows", "logged_until")
     ]
 )
 
@@ -135,6 +135,12 @@ class Audit(Stateful):
                 self._note(method, row)
         return answers
 
+    @property
+    def still_logged(self) -> bool:
+        """Whether the model's rows still say what it serves: a pause counts as the end once it is long."""
+        sheet, logged = self.sheet[0], self.watches[SERVED_ALREADY]["issued"]
+        return bool(logged and sheet["rows"] - sheet["logged_until"] <= min(100 * logged, 10_000))
+
     def _make_room(self, events: int) -> None:
         sheet = self.sheet[0]
         while (room := (STRETCHES << int(sheet["shift"])) - int(sheet["rows"])) < events:
@@ -232,7 +238,7 @@ def _run(
             if row[i] & ((1 << sheet["shift"]) - 1) == 0:
                 stretch["time"] = columns[i, ISSUED_AT]
             if logged:
-                size = size_of(columns, i, LOGGED, cells, classify)
+                sheet["logged_until"], size = row[i] + 1, size_of(columns, i, LOGGED, cells, classify)
                 _count_set(watches[SERVED_ALREADY], stretch, SERVED_ALREADY, size)
             while forecasts and shown_label[shown]:
                 shown += 1

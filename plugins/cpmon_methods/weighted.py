@@ -1,6 +1,5 @@
 """Weighted conformal prediction, for covariate shift."""
 
-import zlib
 from collections.abc import Callable
 from typing import Annotated, Any, Self
 
@@ -20,6 +19,7 @@ from cpmon.plugin import (
     Schema,
     Setup,
     Weights,
+    category,
     hookimpl,
 )
 from cpmon_methods import bins, refits
@@ -68,7 +68,7 @@ class Weighted(Method):
 
     name = "weighted"
     Options = WeightedOptions
-    state = ("initial", "estimate", "effective_size", "margin")
+    state = ("initial", "estimate", "effective_size", "margin", "uniform")
     guarantee = Guarantee(
         "Coverage is at least 1 - alpha.",
         "Rows are independent, the label given the inputs is unchanged, and the density ratio is exact.",
@@ -79,6 +79,8 @@ class Weighted(Method):
         self.initial: Floats | None = None
         self.estimate = DensityRatio() if options.ratio is None else None
         self.effective_size = self.margin = 0.0
+        self.uniform = False
+        """Whether there were no calibration rows to estimate a ratio to, as for a new segment."""
         self._learns = options.ratio is None and options.target is None
 
     @classmethod
@@ -101,6 +103,9 @@ class Weighted(Method):
         return refits.span(block) if self._learns else len(block)
 
     def calibrate(self, block: Block, score: Floats) -> None:
+        if not len(block):
+            self.uniform = self.estimate is not None
+            return
         window = self.options.window
         weights = np.ones(min(window or len(block), len(block)))
         if self.estimate is None:
@@ -116,6 +121,8 @@ class Weighted(Method):
     @hookimpl
     def weight(self, block: Block) -> Weights:
         calibration, self.initial = self.initial, None
+        if self.uniform:
+            return Weights(np.ones(len(block)))
         if self.estimate is None:
             return Weights(self._supplied(block), calibration)
         if refits.due(block) and self.estimate.catch_up():
@@ -161,8 +168,7 @@ class Weighted(Method):
         for name, categorical in zip(self.setup.features, self.setup.categorical, strict=True):
             values = pl.Series(self.options.target[name.strip().lower()], strict=False)
             if categorical:
-                texts = values.cast(pl.String).str.strip_chars()
-                values = pl.Series([zlib.crc32(text.encode()) % 2**24 if text else None for text in texts])
+                values = pl.Series([category(text) for text in values.cast(pl.String)])
             try:
                 columns.append(values.cast(pl.Float32).to_numpy())
             except pl.exceptions.PolarsError:
