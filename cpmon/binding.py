@@ -15,6 +15,7 @@ from cpmon.logs.classes import Classes
 from cpmon.logs.columns import Header, discover
 from cpmon.logs.layout import Layout
 from cpmon.logs.single import SingleRows
+from cpmon.queue import Queue
 from cpmon.recipe import Recipe
 from cpmon.results import Results
 
@@ -32,7 +33,7 @@ class Binding(Stateful):
         needs = {need.name: need for recipe in recipes for need in recipe.needs()}
         features = schema.features if any(recipe.uses_features() for recipe in recipes) else ()
         self.layout = Layout(config, schema, classes, forecasts, list(needs.values()), features)
-        self.single = SingleRows(self.layout)
+        self.single, self.queue = SingleRows(self.layout), Queue(self.layout.width)
         self.fleet = Fleet(self.layout, recipes or [None] * len(config.alpha))
         names = [[blend.name for blend in recipe.blends] for recipe in recipes] or [[]] * len(config.alpha)
         self.results = Results(self.layout, names, WarmUp.method if forecasts else "logged")

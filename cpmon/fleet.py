@@ -38,7 +38,7 @@ _PRECEDENCE[[Outcome.JOINED, Outcome.UNKNOWN_CLASS]], _PRECEDENCE[Outcome.WAITIN
 
 
 Fed = tuple[Sequence[Floats], Ints, bool]
-"""For each alpha an answer to each prediction; an `Outcome` for each event; and whether any may need reporting."""
+"""For each alpha an answer to each prediction; a row for each event that starts with its `Outcome`; and whether any may need reporting."""
 
 
 class Model(Stateful):
@@ -113,7 +113,7 @@ class Fleet(Stateful):
         self._clock, self._tape = clock, tape
         if (track := self.only) and clock is None and tape is None and not self._layout.routed:
             attempt = track.attempt(events)
-            return (track.commit(events, attempt),), attempt[0][:, 0], attempt[1] > 0
+            return (track.commit(events, attempt),), attempt[0], attempt[1] > 0
 
         # A model starts from what its group has at its first event, so the call is cut there.
         parts = []
@@ -127,7 +127,11 @@ class Fleet(Stateful):
                 break
             events = events[done:]
         answers, outcomes = zip(*parts, self._route(events), strict=True)
-        return [np.concatenate(level) for level in zip(*answers, strict=True)], np.concatenate(outcomes), True
+        return (
+            [np.concatenate(level) for level in zip(*answers, strict=True)],
+            np.concatenate(outcomes)[:, None],
+            True,
+        )
 
     def _newcomers(self, events: Floats) -> Iterator[tuple[int, int, int]]:
         """Yield the first prediction of each model that has no tracks by then, and the first event of a new group."""

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -21,13 +22,12 @@ from cpmon.slices import PerClass, PerSegment
 from cpmon.stages import Candidate, Scorer
 
 _FIRST, _NONE = np.zeros(1, np.int64), np.full(1, -1)
+_SMALL = 32
 _CANDIDATES = {"pool": Candidate, "segment": PerSegment, "class": PerClass}
 
 
 def lessons(block: Block, roles: Array, since: int, patient: bool) -> Block:
     """Return the predictions, and the labels to learn from: as they arrive or, if `patient`, as they mature."""
-    if not len(roles) and not since:
-        return block
     kept = block.row >= since
     if len(roles):
         kept &= (roles & SAMPLED > 0) & (roles & (MATURES | STRAGGLES if patient else ARRIVES) > 0)
@@ -50,6 +50,8 @@ class Forecaster(Stateful):
         ]
         self.selector = recipe.detector and Selector(recipe.detector, recipe, setup)
         self.guard = Guard(setup) if recipe.policy else None
+        self._may_lag, self._leader = all(candidate.may_lag for candidate in self.candidates), 0
+        self._backlog: list[tuple[Block, list[tuple[Floats, Floats]]]] = []
         self._fits = None
         if self.guard and (per == "class" or len(set(self._lanes)) > 1):
             self._fits = setup.column("picked fit", len(setup.classes) or 3)
@@ -92,7 +94,8 @@ class Forecaster(Stateful):
 
     def run(self, block: Block, roles: Array) -> Forecast:
         """A pinned method learns from each label as it arrives, as in its paper. A policy waits and samples."""
-        block = lessons(block, roles, self.since, patient=self.guard is not None)
+        if self.since or len(roles):
+            block = lessons(block, roles, self.since, patient=self.guard is not None)
         witnesses = None
         if self.selector:
             block, witnesses = self._sampled(block)
@@ -108,7 +111,7 @@ class Forecaster(Stateful):
             fit, threshold, pooled = self.candidates[0].run(block, *scored[self._lanes[0]], None)
         else:
             fit, threshold, pooled = self._picked(block, scored, picks, mixed)
-            threshold = self.guard.widen(block, fit, scored[self._lanes[0]][1], threshold)
+            threshold = self.guard.widen(block, fit, threshold)
         method = picks if pooled is None else picks + len(self.candidates) * pooled
         return Forecast(block.is_label, fit, threshold, method, regime, fixed_fit, self.baseline)
 
@@ -124,19 +127,24 @@ class Forecaster(Stateful):
         self, block: Block, scored: list[tuple[Floats, Floats]], picks: Ints, mixed: bool
     ) -> tuple[Floats, Floats, Bools | None]:
         """Run every candidate, and return each event's fit and threshold from the one that was picked."""
-        first, nowhere = picks.item(0), np.zeros(len(picks), np.bool_)
-        wanted = [
-            picks == place if mixed else None if place == first else nowhere
-            for place in range(len(self._lanes))
-        ]
-        issues = [
-            candidate.run(block, *scored[lane], rows)
-            for candidate, lane, rows in zip(self.candidates, self._lanes, wanted, strict=True)
-        ]
-        fit, threshold, pooled = issues[first]
-        if mixed:
-            for rows, (own_fit, own_threshold, own_pooled) in zip(wanted, issues, strict=True):
-                assert rows is not None
+        first = picks.item(0)
+        lags = not mixed and len(picks) <= _SMALL and self._may_lag
+        if not lags or first != self._leader:
+            self.catch_up()
+        if lags:
+            self._leader = first
+            self._backlog.append((block, scored))
+            fit, threshold, pooled = self.candidates[first].run(block, *scored[self._lanes[first]], None)
+        else:
+            wanted = [picks == place for place in range(len(self.candidates))]
+            issues = [
+                candidate.run(block, *scored[lane], rows)
+                for candidate, lane, rows in zip(self.candidates, self._lanes, wanted, strict=True)
+            ]
+            fit, threshold, pooled = issues[first]
+            for rows, (own_fit, own_threshold, own_pooled) in (
+                zip(wanted, issues, strict=True) if mixed else ()
+            ):
                 threshold = np.where(rows, own_threshold, threshold)
                 fit = fit if own_fit is fit else np.where(rows[:, None], own_fit, fit)
                 pooled = None if pooled is None or own_pooled is None else np.where(rows, own_pooled, pooled)
@@ -144,11 +152,32 @@ class Forecaster(Stateful):
             fit = as_issued(fit, block.is_label, block.slot, self._fits.values)
         return fit, threshold, pooled
 
+    def catch_up(self) -> None:
+        """Give the candidates that were not picked the small blocks that they have missed, as one."""
+        if not self._backlog:
+            return
+        (blocks, scored), self._backlog = zip(*self._backlog, strict=True), []
+        block = Block.join(blocks)
+        for lane in set(self._lanes):
+            fit, score = map(np.concatenate, zip(*(each[lane] for each in scored), strict=True))
+            for place, candidate in enumerate(self.candidates):
+                if place != self._leader and self._lanes[place] == lane:
+                    candidate.run(block, fit, score, np.zeros(len(block), np.bool_))
+
+    def export(self) -> dict[str, Any]:
+        self.catch_up()
+        return super().export()
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        super().restore(saved)
+        self._backlog = []
+
     def active(self) -> Candidate:
         """Return the candidate that was picked last."""
         return self.candidates[self.selector.pick if self.selector else 0]
 
     def plugins(self) -> list[Plugin]:
+        self.catch_up()
         methods = [plugin for candidate in self.candidates for plugin in candidate.plugins]
         others = (
             [plugin for plugin in (self.selector.detector, self.selector.policy) if plugin]

@@ -47,7 +47,7 @@ def register(plugins: list[tuple[Plugin, tuple[str, ...]]]) -> pluggy.HookRelay:
 
 def floats(answer: Any, shape: tuple[int, ...]) -> Floats:
     """Return a hook's answer as the one array type that the scans are compiled for."""
-    if type(answer) is not np.ndarray or answer.dtype is not _FLOAT or not answer.flags.carray:
+    if type(answer) is not np.ndarray or answer.dtype != _FLOAT or not answer.flags.carray:
         answer = np.array(answer, _FLOAT, order="C")
     if answer.shape != shape:
         raise ValueError(f"it returned shape {answer.shape}, where {shape} is needed")
@@ -63,14 +63,19 @@ class Pacer(Stateful):
         self.events, self._longest = 0, longest
         self._cutters = [each for each in plugins if each.period or type(each).span is not Plugin.span]
 
+    def takes_whole(self, block: Block) -> bool:
+        """Whether the block needs no cut. If so, it counts as seen."""
+        total, block.start = len(block.slot), self.events
+        if total > self._longest or (self._cutters and self._span(block) < total):
+            return False
+        self.events += total
+        return True
+
     def run(self, step: Callable[..., Array], block: Block, *arrays: Array | None) -> Array:
         """Return `step(block, *arrays)`, computed piece by piece. The arrays have one entry per event."""
-        total = len(block.slot)
-        block.start = self.events
-        if total <= self._longest and (not self._cutters or self._span(block) >= total):
-            self.events += total
+        if self.takes_whole(block):
             return step(block, *arrays)
-        results, done = [], 0
+        results, done, total = [], 0, len(block)
         while done < total:
             rest = block.take(slice(done, done + self._longest))
             rest.start = self.events

@@ -167,6 +167,8 @@ class Method(Plugin):
 
     Options: ClassVar[type[Options]] = MethodOptions
     guarantee: ClassVar[Guarantee] = Guarantee("None is stated.", "")
+    may_lag: ClassVar[bool] = False
+    """Whether small blocks may be saved up while a policy picks another method. Its hooks must then never raise."""
 
     @classmethod
     def score_name(cls, options: Any) -> str | None:

@@ -27,8 +27,6 @@ from cpmon.recipe import check
 from cpmon.results import Prediction, Receipt, identity
 from cpmon.tape import Tape
 
-QUEUE = 128
-"""`observe_one` queues up to this many labels, which enter with the next call of any other kind."""
 CELLS_AT_ONCE = 2**22
 """Labels enter in steps of about this many cells, since each stands for a whole row inside."""
 _NOTHING = Receipt(0, 0, {})
@@ -64,8 +62,7 @@ class Monitor:
         """The present, in seconds since 1970, if the caller keeps it. Rows without a timestamp then expire by it."""
         self.tape: Tape | None = None
         self._early: list[dict[str, list[str | None]]] = []
-        self._queue: list[list[float]] = []
-        self._suspect = self._unchecked = False
+        self._unchecked = False
         self._lock = threading.RLock()
 
     @property
@@ -103,7 +100,9 @@ class Monitor:
             return _NOTHING
         with self._lock:
             events = with_own_labels(self.read(frame))
-            return self.bound.results.receipt(self.feed(events)[1][events[:, KIND] != OWN_LABEL], len(frame))
+            return self.bound.results.receipt(
+                self.feed(events)[1][events[:, KIND] != OWN_LABEL, 0], len(frame)
+            )
 
     def observe(self, labels: Rows) -> Receipt:
         """Take in labels, as rows of id and label, in any order and at any delay. A null label is passed over."""
@@ -116,7 +115,7 @@ class Monitor:
             fields, width = self.binding.layout.read_labels(frame), self.binding.layout.width
             given = given_labels(fields)
             steps = np.array_split(given, len(given) * width // CELLS_AT_ONCE + 1)
-            outcomes = [self.feed(gather(fields, step, width))[1] for step in steps]
+            outcomes = [self.feed(gather(fields, step, width))[1][:, 0] for step in steps]
             return self.binding.results.receipt(np.concatenate(outcomes), len(frame))
 
     def predict_one(self, row: Mapping[str, Any]) -> Prediction:
@@ -128,10 +127,15 @@ class Monitor:
                 frame = _frame([row.to_dict() if hasattr(row, "to_dict") else row])
                 event = self.read(frame)[:, 0].tolist()
                 name = identity(frame, Header(frame.columns, self.config))["id"][0]
-            label = event[LABEL]
-            answers = self._feed_queued([event] if label != label else [event, [OWN_LABEL, *event[1:]]])[0]
+            binding, label = self.bound, event[LABEL]
+            if binding.queue.suspect:
+                self._flush()
+            if label != label:
+                answers = binding.queue.send(self._enter, event)[0]
+            else:
+                answers = binding.queue.send(self._enter, event, [OWN_LABEL, *event[1:]])[0]
             self.serves = True
-            return self.bound.results.one(name, answers)
+            return binding.results.one(name, answers)
 
     def observe_one(self, id: Any, label: Any) -> None:
         """As `observe`, for one label. An id of several columns is a tuple."""
@@ -142,15 +146,16 @@ class Monitor:
                 parts = zip(self.config.id, id if isinstance(id, tuple) else [id], strict=False)
                 self.observe([{**dict(parts), self.config.label: label}])
                 return
-            if event[LABEL] == event[LABEL]:
-                self._queue.append(event)
-                if len(self._queue) >= QUEUE or self.clock is not None:
-                    self._flush()
+            queue = self.bound.queue
+            if queue.suspect:
+                self._flush()
+            if event[LABEL] == event[LABEL] and (queue.put(event) or self.clock is not None):
+                self._flush()
 
     def status(self) -> dict[str, Any]:
         """Return the summary, as a dict of JSON values."""
         with self._lock:
-            if not self._suspect:
+            if self.binding and not self.binding.queue.suspect:
                 self._flush()
             ids = [[labels[name] for name in Header(labels, self.config).ids()] for labels in self._early]
             early = len({parts for columns in ids for parts in zip(*columns, strict=True)})
@@ -245,10 +250,11 @@ class Monitor:
         return self._enter(events)
 
     def _enter(self, events: Floats) -> Fed:
-        binding = self.bound
+        binding = self.binding
+        assert binding is not None
         fed = binding.fleet.feed(events, self.clock, self.tape)
         if fed[2]:
-            self.reasons += binding.results.reasons(fed[1])
+            self.reasons += binding.results.reasons(fed[1][:, 0])
         if self._unchecked and len(fed[0][0]):
             self._unchecked = False
             for _, _, model in binding.fleet.models():
@@ -256,28 +262,13 @@ class Monitor:
                     warnings.warn(shortfall, CalibrationWarning, stacklevel=4)
         return fed
 
-    def _feed_queued(self, events: list[list[float]]) -> Fed:
-        """Enter the queued labels and these events as one block."""
-        if self._suspect:
-            self._flush()
-        queued, self._queue = self._queue, []
-        try:
-            return self._enter(np.array(queued + events, np.float64))
-        except (PluginError, InputError, KeyboardInterrupt):
-            self._queue, self._suspect = queued, bool(queued)
-            raise
-
     def _flush(self) -> None:
         """Enter the queued labels. One on which a plugin has failed twice is set aside, so that the rest go on."""
-        while self._suspect and self._queue:
-            self.bound.fleet.mend()
-            try:
-                self._enter(np.array([self._queue.pop(0)], np.float64))
-            except PluginError:
-                self.reasons["plugin_failed"] += 1
-        self._suspect = False
-        if self._queue:
-            self._feed_queued([])
+        if self.binding and (queue := self.binding.queue).count:
+            if not queue.suspect:
+                queue.send(self._enter)
+            elif dropped := queue.sort_out(self._enter, self.binding.fleet.mend):
+                self.reasons["plugin_failed"] += dropped
 
     def _hold(self, frame: pl.DataFrame) -> Receipt:
         """Keep labels that come before any row has shown the task."""

@@ -15,15 +15,16 @@ from cpmon.hosting import Pacer, build, floats, register
 from cpmon.kinds import Guarantee, Score, Setup
 from cpmon.recipe import HOOKS, Blend, Part
 
+_ARRAYS = (np.ndarray, list)
 Issue = tuple[Floats, Floats, Bools | None]
 """A candidate's fits and thresholds, and which of those are pooled ones for want of a segment's own."""
 
 
 @scan
-def _numbers(threshold: Floats, is_label: Bools) -> bool:
+def _numbers(corrected: Floats, before: Floats) -> bool:
     usable = True
-    for i in range(len(threshold)):
-        usable &= is_label[i] or not np.isnan(threshold[i])
+    for i in range(len(before)):
+        usable &= np.isnan(before[i]) or not np.isnan(corrected[i])
     return usable
 
 
@@ -57,7 +58,7 @@ class Scorer(Stateful):
     def run(self, block: Block) -> tuple[Floats, Floats]:
         """Return each event's fit as issued, and each label's score."""
         try:
-            fit = self.pacer.run(self._fit, block)
+            fit = self._fit(block) if self.pacer.takes_whole(block) else self.pacer.run(self._fit, block)
             if self._kept is not None:
                 fit = as_issued(fit, block.is_label, block.slot, self._kept.values)
             return fit, self._scores(fit, block)
@@ -90,6 +91,10 @@ class Candidate(Stateful):
             getattr(relay, hook) if hook in self._providers else None for hook in HOOKS
         )
         self._feedback = any("p_value" in each.argnames for each in relay.level_update.get_hookimpls())
+        # A method that learns from its own thresholds needs all of them, whichever method issues.
+        corrections = relay.threshold_correction.get_hookimpls()
+        self._learns = self._feedback or any("block" in each.argnames for each in corrections)
+        self.may_lag = all(plugin.may_lag for plugin in self.plugins)
         self._alpha = Fraction(repr(setup.alpha))
         issues = setup.column("issues", dtype=ISSUE) if self._feedback else None
         self.window = Window(blend.window, setup.classify, issues)
@@ -102,6 +107,8 @@ class Candidate(Stateful):
 
     def run(self, block: Block, fit: Floats, score: Floats, wanted: Bools | None) -> Issue:
         """Return the threshold of each prediction. Those that are not `wanted` may be left NaN."""
+        if self.pacer.takes_whole(block):
+            return fit, self._thresholds(block, fit, score, wanted), None
         return fit, self.pacer.run(self._thresholds, block, fit, score, wanted), None
 
     def _thresholds(self, block: Block, fit: Floats, score: Floats, wanted: Bools | None) -> Floats:
@@ -116,19 +123,18 @@ class Candidate(Stateful):
                 hook = "level_update"
                 p_value = window.p_values(block, fit, score, weighting) if self._feedback else None
                 asked = self._level(block=block, p_value=p_value, score=score, window=window)
-                if isinstance(asked, np.ndarray | list):
+                if isinstance(asked, _ARRAYS):
                     level = floats(asked, score.shape)
                 else:
                     level = asked if isinstance(asked, Fraction) else Fraction(repr(float(asked)))
-            # A method that learns from its own thresholds needs all of them.
-            learns = self._feedback or self._correction is not None
-            threshold, usable = window.advance(block, score, level, weighting, None if learns else wanted)
+            wanted = None if self._learns else wanted
+            threshold, usable = window.advance(block, score, level, weighting, wanted)
 
             if usable and self._correction is not None:
                 hook = "threshold_correction"
                 moved = self._correction(block=block, threshold=threshold, score=score, fit=fit)
-                threshold = floats(moved, score.shape)
-                usable = _numbers(threshold, block.is_label)
+                before, threshold = threshold, floats(moved, score.shape)
+                usable = _numbers(threshold, before)
             if not usable:
                 raise ValueError("it returned NaN for a prediction")
             return threshold

@@ -170,9 +170,10 @@ class Track(Stateful):
                 take_reference(self.ledger.books[0], calibrated.rows.outputs)
             else:
                 self.forecaster = WarmUp(self._recipe, self._setup(self.build), self.quota.most)
+        # Copying the state first lets every plugin catch up before slots move.
+        self._rewind = self.forecaster and Rewind(self.forecaster)
         if len(events) > self.ledger.room:
             self.ledger.make_room(len(events), self._tables()[1:], self.sieve.held_from)
-        self._rewind = self.forecaster and Rewind(self.forecaster)
         self._budget = min(JOURNAL, self.ledger.room) if self.forecaster or not self._recipe else -1
 
     def _tables(self) -> list[Pending]:
@@ -212,7 +213,11 @@ class Track(Stateful):
         return Calibrated(forecaster, build, rows)
 
     def _adopt(self, calibrated: Calibrated) -> None:
-        forecaster, self.build, self.calibration = calibrated.forecaster, calibrated.build, len(calibrated.rows)
+        forecaster, self.build, self.calibration = (
+            calibrated.forecaster,
+            calibrated.build,
+            len(calibrated.rows),
+        )
         self.forecaster, self.sample = forecaster, self.sample if self.keeps_sample else Sample()
         self.audit.restart(forecaster.since, forecaster.worth, METHODS[:SERVED_ALREADY])
         self._forget()

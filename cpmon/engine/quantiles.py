@@ -29,6 +29,7 @@ CURSOR = np.dtype(
         ("numerator", "i8"),  # a constant level: see `exact_level`
         ("denominator", "i8"),
         ("above", "i8"),
+        ("unsorted", "?"),  # no threshold has been wanted for a while, so only the tape is kept
         ("slides", "?"),
         ("classify", "?"),
     ],
@@ -230,12 +231,14 @@ def thresholds(
         size, stop = min(count, capacity), count - offset
         if not np.isnan(score[i]):
             if cursor["slides"]:
-                source, target = slide(ordered, size, size == capacity, tape[stop - size], score[i])
+                if not cursor["unsorted"]:
+                    source, target = slide(ordered, size, size == capacity, tape[stop - size], score[i])
+                    if weighting is not None:
+                        _move(weighting[1], source, target)
+                        weighting[1][target] = count
                 tape[stop], cursor["count"], summed = score[i], count + 1, -1
                 if weighting is not None:
                     weighting[0][stop] = min(weighting[3][i], HEAVIEST)
-                    _move(weighting[1], source, target)
-                    weighting[1][target] = count
             continue
         if len(wanted) and not wanted[i]:
             continue

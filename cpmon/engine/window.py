@@ -61,6 +61,7 @@ class Window(Stateful):
     def _reset_caches(self) -> None:
         self._room, self._fade, self._decay, self._tail = 0, np.zeros(0), 1.0, np.zeros(1)
         self.constant_level: Fraction | None = None
+        self._sorted = False
 
     @property
     def capacity(self) -> int:
@@ -86,9 +87,12 @@ class Window(Stateful):
         recent = slice(max(len(scores) - self.capacity, 0), None)
         self._tape = np.array(scores[recent], np.float64)
         self._cursor["count"], self._cursor["offset"] = len(self._tape), 0
-        if weighted:
-            self._weights, self._arrival = np.ones(len(self._tape)), np.argsort(self._tape, kind="stable")
-        self._ordered = self._tape[self._arrival] if weighted else np.sort(self._tape)
+        self._ordered, self._weights = (
+            np.zeros(len(self._tape)),
+            np.ones(len(self._tape)) if weighted else None,
+        )
+        self._arrival = np.zeros(len(self._tape) * weighted, np.int64)
+        self._cursor["unsorted"] = True
         self._reset_caches()
 
     def prepare(self, block: Block, weights: Weights | None) -> Any:
@@ -134,6 +138,10 @@ class Window(Stateful):
                 self._cursor["numerator"], self._cursor["denominator"], self._cursor["above"] = exact
                 self.constant_level = level
             level = _NO_LEVELS
+        if wanted is not None and not wanted.any():
+            self._cursor["unsorted"], self._sorted = self._cursor["unsorted"] | self.slides, False
+        elif not self._sorted:
+            self._sort()
         result = np.empty(len(score))
         return result, quantiles.thresholds(
             self._cursor,
@@ -148,6 +156,18 @@ class Window(Stateful):
             self._tail,
             result,
         )
+
+    def _sort(self) -> None:
+        cursor, scores = self._cursor[0], self.scores
+        if cursor["unsorted"] and self._weights is None:
+            self._ordered[: len(scores)] = np.sort(scores)
+        elif cursor["unsorted"]:
+            order = np.argsort(scores, kind="stable")
+            self._ordered[: len(scores)], self._arrival[: len(scores)] = (
+                scores[order],
+                order + cursor["count"] - len(scores),
+            )
+        cursor["unsorted"], self._sorted = False, True
 
     def _make_room(self, events: int) -> None:
         """Drop what no label can ask for any more, and lengthen the arrays for at least so many events."""

@@ -25,6 +25,7 @@ REGIMES = 8
 LISTED = 1000
 """How many of the latest alarms, and of the latest changes of regime, are listed."""
 
+_FEW = 4
 _HUGE = 1e290
 """A larger set counts as infinite, so that the sum of sizes stays finite."""
 
@@ -33,7 +34,16 @@ WATCH = np.dtype([*((name, "f8") for name in TOTALS), ("since", "i8"), *alarms.A
 SHEET = np.dtype(
     [
         (name, "i8")
-        for name in ("classify", "forecasts", "watches_logged", "classes", "segment", "shift", "rows", "logged_until")
+        for name in (
+            "classify",
+            "forecasts",
+            "watches_logged",
+            "classes",
+            "segment",
+            "shift",
+            "rows",
+            "logged_until",
+        )
     ]
 )
 
@@ -68,6 +78,11 @@ class Scope(NamedTuple):
     watches_logged: bool
 
 
+def _flips(events: int) -> Ints:
+    """Return room for the method and row of each alarm that so many events can raise or clear."""
+    return np.empty((2 * len(METHODS) * events, 2), np.int64)
+
+
 class Audit(Stateful):
     """The counts, recent coverage and alarms of the watched methods."""
 
@@ -91,6 +106,7 @@ class Audit(Stateful):
         """Turns a count of this audit's predictions into the row that users know, where versions take turns."""
         self._sets = self.pending.column("sets", 2 * scope.cells)
         self._alpha, self._width, self._room = alpha, CELLS + scope.cells, 0
+        self._flips = _flips(_FEW)
         self.restart(0, None, METHODS)
 
     def restart(self, row: int, calibration: int | None, methods: range) -> None:
@@ -112,7 +128,7 @@ class Audit(Stateful):
         if events > self._room:
             self._make_room(events)
         self._room -= events
-        answers, flips = np.empty((events, self._width)), np.empty((2 * len(METHODS) * events, 2), np.int64)
+        answers, flips = np.empty((events, self._width)), self._flips if events <= _FEW else _flips(events)
         if count := _run(
             self.sheet,
             self.watches,

@@ -36,7 +36,7 @@ class Guard(Stateful):
         self._issued = setup.column("guard", 2)
         self._classify = setup.classify
 
-    def widen(self, block: Block, fit: Floats, score: Floats, threshold: Floats) -> Floats:
+    def widen(self, block: Block, fit: Floats, threshold: Floats) -> Floats:
         """Return the thresholds to issue, given the picked candidates' fits and thresholds."""
         events = block.is_label, block.slot, block.label
         return _scan(self.account, self._issued.values, *events, fit, threshold, self._classify)

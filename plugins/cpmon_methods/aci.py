@@ -3,7 +3,7 @@
 import numpy as np
 from pydantic import Field
 
-from cpmon.plugin import Block, Floats, Guarantee, Ints, Method, Setup, SlidingOptions, hookimpl, kernel
+from cpmon.plugin import Block, Floats, Guarantee, Ints, Method, Setup, SlidingOptions, hookimpl, scan
 
 
 class ACIOptions(SlidingOptions):
@@ -28,6 +28,7 @@ class ACI(Method):
     """
 
     name = "aci"
+    may_lag = True
     Options = ACIOptions
     state = ("level",)
     guarantee = Guarantee(
@@ -42,21 +43,23 @@ class ACI(Method):
 
     @hookimpl
     def level_update(self, block: Block, p_value: Floats) -> Floats:
-        return _follow(
-            self.level, self._issued.values, block.slot, p_value, self.setup.alpha, self.options.gamma
+        levels = np.empty(len(p_value))
+        _follow(
+            self.level, self._issued.values, block.slot, p_value, self.setup.alpha, self.options.gamma, levels
         )
+        return levels
 
     def report(self) -> dict[str, float]:
         return {"level": float(self.level[0])}
 
 
-@kernel
-def _follow(level: Floats, issued: Floats, slot: Ints, p_value: Floats, alpha: float, gamma: float) -> Floats:
-    levels = np.empty(len(slot))
+@scan
+def _follow(
+    level: Floats, issued: Floats, slot: Ints, p_value: Floats, alpha: float, gamma: float, levels: Floats
+) -> None:
     for i in range(len(slot)):
         if np.isnan(p_value[i]):
             issued[slot[i]] = level[0]
         else:
             level[0] += gamma * (alpha - (issued[slot[i]] >= p_value[i]))
         levels[i] = level[0]
-    return levels

@@ -5,6 +5,8 @@ A column's edges are 16 floats, padded with infinity. For a category they are it
 last entry counts them; all other codes share the remaining bins.
 """
 
+from functools import lru_cache
+
 import numpy as np
 from scipy.special import ndtr, ndtri
 
@@ -126,6 +128,7 @@ def terms(normal: Floats) -> Floats:
     return np.concatenate([np.stack([normal, ndtr(normal), normal**2], axis=1), single], axis=1)
 
 
+@lru_cache(maxsize=16)
 def hurdles(columns: int) -> Floats:
     """Return the squared t statistic that each of `terms` must reach to stand out from so many columns."""
     return np.asarray(2 * np.log(max(columns, 1)) + 4 + np.r_[0.0, 0.0, 2.0, np.full(BINS, 5.0)])

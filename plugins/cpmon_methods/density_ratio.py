@@ -16,6 +16,8 @@ FEWEST_ROWS = 32
 FADING = 0.8
 """What is left of earlier live rows at a refit, as long as the new ones are like them."""
 SWEEPS = 6
+STEEPEST = 8.0
+"""One step changes no log-weight by more, since a bin that the window has all but lost would ask for any amount."""
 STRICTER = np.r_[-2.0, -2.0, 4.0, np.full(BINS, 10.0)]
 """Added to each term's hurdle. A needless slope costs little, but a bend or bin makes a few rows heavy."""
 
@@ -160,7 +162,7 @@ def _rake(terms: Floats, window: Array, size: int, live: Floats, hurdles: Floats
             hurdle[j, 0] = min(hurdle[j, 0], 1.0)
             settled, hurdle[j, term], total = False, 0.1, 0.0
             for place in range(BINS):
-                factor[place] = np.exp(tilt * terms[j, term, place])
+                factor[place] = np.exp(min(max(tilt * terms[j, term, place], -STEEPEST), STEEPEST))
                 total += factor[place] * held[place]
             for place in range(BINS):
                 factor[place] *= size / total

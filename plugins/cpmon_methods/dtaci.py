@@ -58,6 +58,7 @@ class DtACI(Method):
     """
 
     name = "dtaci"
+    may_lag = True
     Options = DtACIOptions
     state = ("levels", "probabilities", "progress")
     guarantee = Guarantee(

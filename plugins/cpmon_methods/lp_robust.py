@@ -34,6 +34,7 @@ class LPRobust(Method):
     """
 
     name = "lp_robust"
+    may_lag = True
     Options = LPRobustOptions
     state = ("epsilon", "rho", "recent")
     guarantee = Guarantee(

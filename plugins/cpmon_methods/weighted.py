@@ -67,6 +67,7 @@ class Weighted(Method):
     """
 
     name = "weighted"
+    may_lag = True
     Options = WeightedOptions
     state = ("initial", "estimate", "effective_size", "margin", "uniform")
     guarantee = Guarantee(

@@ -33,7 +33,8 @@ class Auto(Policy):
     score = "learned"
     guarantee = Guarantee(
         "Any T consecutive labels hold at most alpha T + 85 sqrt(alpha (1 - alpha)) + 4 D + 1 misses.",
-        "Each label is one of the classes, and at most D others arrive between its prediction and itself.",
+        "Each label is one of the classes, and at most D others arrive between its prediction and itself. "
+        "Where labels are sampled (label_probability, shared timestamps) or held, it is those in the sample that count.",
     )
 
     @classmethod

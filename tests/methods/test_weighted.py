@@ -124,3 +124,13 @@ def test_airfoil_with_the_estimated_ratio(shared):
         sets = monitor.predict(rows[test])
         hits.append(((sets["lower"].to_numpy() <= y[test]) & (y[test] <= sets["upper"].to_numpy())).mean())
     assert np.mean(hits) == pytest.approx(0.910, abs=0.005)
+
+
+def test_a_rare_category_that_takes_over_leaves_the_weights_finite():
+    rng = np.random.default_rng(0)
+    rows = 9000
+    holiday = np.where(np.arange(rows) < 5000, rng.random(rows) < 0.005, np.arange(rows) % 700 < 300)
+    log = {"x_holiday": holiday * 1.0, "x_t": np.arange(rows) // 50 * 1.0, "label": rng.normal(size=rows)}
+    result = cpmon.replay(log | {"prediction": np.zeros(rows)}, warmup=4000, method="weighted")
+    assert result.rows["threshold"].null_count() == 0
+    assert result.summary["coverage"] > 0.88

@@ -21,7 +21,7 @@ class Table:
     def send(self, row, label=np.nan):
         slot, nothing = np.array([row]), np.zeros((1, 0))
         block = Block(~np.isnan([label]), slot, slot, np.array([label], float), nothing, nothing, nothing)
-        return self.guard.widen(block, self.fit, np.zeros(1), self.threshold)[0]
+        return self.guard.widen(block, self.fit, self.threshold)[0]
 
     def play(self, labels):
         """Return the threshold issued before each label."""
