@@ -165,7 +165,7 @@ class Fleet(Stateful):
             if elder := next((each for each in elders if len(each.sample) and not each.warming), None):
                 track.start_from(elder.sample)
 
-        if len(versions) >= self._layout.config.max_versions:
+        if len(versions.keys() - {NONE}) >= self._layout.config.max_versions and version != NONE:
             oldest = min(versions.keys() - {NONE}, key=lambda code: (_recency(versions[code]), code))
             for totals, track in zip(self.retired, versions.pop(oldest).tracks, strict=True):
                 totals.update(Counter(totals) + tally.closing(track))

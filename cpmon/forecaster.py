@@ -9,7 +9,7 @@ import numpy as np
 from cpmon.engine.block import Block
 from cpmon.engine.jit import Array, Bools, Floats, Ints
 from cpmon.engine.sets import as_issued
-from cpmon.engine.sieve import ARRIVES, MATURES, SAMPLED, STRAGGLES
+from cpmon.engine.sieve import ARRIVES, MATURES, SAMPLED
 from cpmon.engine.state import Stateful
 from cpmon.errors import guarded
 from cpmon.kinds import Guarantee, Plugin, Score, Setup
@@ -30,7 +30,7 @@ def lessons(block: Block, roles: Array, since: int, patient: bool) -> Block:
     """Return the predictions, and the labels to learn from: as they arrive or, if `patient`, as they mature."""
     kept = block.row >= since
     if len(roles):
-        kept &= (roles & SAMPLED > 0) & (roles & (MATURES | STRAGGLES if patient else ARRIVES) > 0)
+        kept &= (roles & SAMPLED > 0) & (roles & (MATURES if patient else ARRIVES) > 0)
     return block if kept.all() else block.take(kept)
 
 

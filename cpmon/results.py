@@ -156,9 +156,8 @@ def _sets(answers: Floats, names: list[str]) -> pl.Series:
     if not len(answers):
         return pl.Series("set", [], pl.List(pl.String))
     listed, sizes = members(answers, CELLS)
-    everything = pl.Series(names, dtype=pl.Enum(names)).gather(listed).implode()
     # A row that was set aside has no start, and so no set.
     starts = pl.Series(np.cumsum(sizes) - sizes).scatter(np.flatnonzero(np.isnan(answers[:, CELLS])), None)
-    spans = pl.DataFrame({"start": starts, "size": sizes})
-    sets = spans.with_columns(set=pl.lit(everything).first().list.slice("start", "size"))
-    return sets["set"].cast(pl.List(pl.String))
+    sets = pl.lit(pl.Series(listed).implode()).first().list.slice("start", "size")
+    name = pl.element().replace_strict(pl.Series(range(len(names)), dtype=pl.UInt32), pl.Series(names, dtype=pl.String))
+    return pl.DataFrame({"start": starts, "size": sizes}).with_columns(set=sets)["set"].list.eval(name)

@@ -179,9 +179,10 @@ def _track(config: Config, layout: Layout, track: Track, serves: bool) -> Summar
     counts, names, book = tally.totals(track), _names(config), track.ledger.books[0]
     counts.update(tally.recent(track))
     methods = _methods(config, counts, layout.forecasts)
+    mark = math.nan if track.sieve.horizon else float(book["mark"])
     for method, name in names.items():
         if name in methods:
-            verdict = _verdict(track.audit.watches[method], track.alpha, blind(method, book["mark"]))
+            verdict = _verdict(track.audit.watches[method], track.alpha, blind(method, mark))
             methods[name] |= {"verdict": verdict, "alarm": verdict == "failing"}
     result = _blank(config) | _headline(counts, methods, serves, track.audit.still_logged)
     result |= {
@@ -192,7 +193,7 @@ def _track(config: Config, layout: Layout, track: Track, serves: bool) -> Summar
         "calibration_needed": track.quota.wanted if track.warming or not track.calibration else None,
         "warming_up": layout.forecasts and (track.warming or not track.calibration),
         "labelled_share": result["labelled"] / counts["predictions"] if counts["predictions"] else None,
-        "labelled_only": bool(book["mark"] <= PICKED),
+        "labelled_only": bool(mark <= PICKED),
         "label_delay_rows": float(book["delay_rows"]) if book["settled"] > book["expired"] else None,
         "label_delay_seconds": _number(book["delay_seconds"]),
         "label_horizon_seconds": track.sieve.horizon or None,

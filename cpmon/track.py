@@ -13,7 +13,7 @@ from cpmon.engine.jit import Array, Floats, Ints
 from cpmon.engine.ledger import Ledger
 from cpmon.engine.pending import Pending
 from cpmon.engine.picking import take_reference
-from cpmon.engine.sieve import ALL_ORDINARY, MATURES, SAMPLED, STRAGGLES, Sieve
+from cpmon.engine.sieve import ALL_ORDINARY, MATURES, SAMPLED, Sieve
 from cpmon.engine.state import Stateful
 from cpmon.forecaster import Forecaster, WarmUp
 from cpmon.kinds import Setup
@@ -184,7 +184,7 @@ class Track(Stateful):
 
     def _warm_up(self, warm: WarmUp, block: Block, roles: Array) -> tuple[Block, Array, Forecast, Warming]:
         """Issue sets from the labels so far, and calibrate the plugins at the label that completes the sample."""
-        usable = (roles & SAMPLED > 0) & (roles & (MATURES | STRAGGLES) > 0) if len(roles) else True
+        usable = (roles & SAMPLED > 0) & (roles & MATURES > 0) if len(roles) else True
         places = np.flatnonzero(block.is_label & usable)
         missing = self.quota.missing(times_of(block)[places])
         labels = block.take(places[:missing])

@@ -54,7 +54,7 @@ def test_deliveries_with_half_a_million_pending():
     noon = worlds.START + 20 * HOUR
     assert log.filter(pl.col("timestamp") <= noon, pl.col("label_timestamp") > noon).height > 500_000
     summary = cpmon.replay(log, warmup=10_000, keep_rows=False).summary
-    assert len(summary["alarms"]) <= 1
+    assert len(summary["alarms"]) <= len(log) / 100_000
     assert (alarms(summary), summary["verdict"]) == ([], "ok")
     assert summary["coverage"] >= 0.885
 

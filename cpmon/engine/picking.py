@@ -10,8 +10,8 @@ import numpy as np
 
 from cpmon.engine.jit import Floats, scan
 
-PICKED, PICKED_UNLIKE_CALIBRATION = 0.0, -1.0
-"""The marks, which no chance can be."""
+PICKED, NO_EVIDENCE = 0.0, -1.0
+"""The marks, which no chance can be: no evidence against what the model serves, and none at all."""
 _MEMORY = 200
 _SURE, _MATTERS = 4.0, 0.3
 """Labelled outputs differ if they do by so many standard errors, and by so many standard deviations."""
@@ -75,5 +75,5 @@ def note(book: Any, outputs: Floats, i: int, row: int, labelled: bool) -> float:
     sparse = book["stride"] > 1.3 and sums[0, 0] > 1.3 * sums[1, 0]
     if sparse and _differs(sums, sums[0, 1] / sums[0, 0], sums[0, 2] / sums[0, 0]):
         unlike = _differs(sums, book["reference"][0], book["reference"][1])
-        book["mark"] = PICKED_UNLIKE_CALIBRATION if unlike else PICKED
+        book["mark"] = NO_EVIDENCE if unlike else PICKED
     return float(book["mark"])

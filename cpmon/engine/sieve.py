@@ -17,9 +17,10 @@ from cpmon.engine.jit import Array, Bools, Floats, Ints, scan
 from cpmon.engine.keys import uniform
 from cpmon.engine.ledger import Ledger
 from cpmon.engine.pending import SCRATCH, Column
+from cpmon.engine.picking import NO_EVIDENCE
 from cpmon.engine.state import Stateful
 
-ARRIVES, SAMPLED, MATURES, STRAGGLES = 1, 2, 4, 8
+ARRIVES, SAMPLED, MATURES = 1, 2, 4
 """An event's role is a sum of these. A label that was held is two events: one arrives, the other matures."""
 ORDINARY = ARRIVES | SAMPLED | MATURES
 ALL_ORDINARY = np.zeros(0, np.int8)
@@ -29,7 +30,8 @@ THINNING_SEED = 0x51E7E
 _RECOVERY = 1.002
 """The lowest chance is forgotten by this factor at each label."""
 _SHORTEST, _BUCKETS, _MEMORY = 1e-3, 160, 4000
-"""Lags are counted in buckets, four to a doubling from a millisecond on, and halved at this total."""
+"""Lags are counted in buckets, four to a doubling from a millisecond on, and halved when
+they are this many more than ten times the predictions that await their cohort."""
 _QUANTILE, _MARGIN = 0.99, 1.5
 _OUTCOMES = 3
 
@@ -104,12 +106,12 @@ class Sieve(Stateful):
 
 
 @scan
-def _count_lag(sieve: Any, lag: float) -> None:
+def _count_lag(sieve: Any, lag: float, behind: int) -> None:
     """Count by how long a label was overtaken, and set the horizon beyond nearly all such lags."""
     lags = sieve["lags"]
     lags[min(int(4 * np.log2(lag / _SHORTEST)) + 1, _BUCKETS - 1) if lag >= _SHORTEST else 0] += 1
     sieve["total"] += 1
-    if sieve["total"] >= _MEMORY:
+    if sieve["total"] >= _MEMORY + 10 * behind:
         sieve["total"] /= 2
         for bucket in range(_BUCKETS):
             lags[bucket] /= 2
@@ -180,18 +182,20 @@ def _sampled(sieve: Any, row: int, chance: float) -> bool:
 
 
 @scan
-def _labelled(sieve: Any, row: int, i: int, label: float, outputs: Floats, columns: Floats) -> int:
-    """Take note of a timestamped label. Returns MATURES or STRAGGLES if its cohort has been let go, else 0."""
+def _labelled(sieve: Any, row: int, i: int, label: float, outputs: Floats, columns: Floats, behind: int) -> bool:
+    """Take note of a timestamped label, and return whether its cohort has been let go already."""
     if row >= sieve["newest_row"]:
         sieve["newest_row"], sieve["newest"] = row, columns[i, ISSUED_AT]
     if columns[i, ARRIVED_AT] > sieve["now"]:
         sieve["now"] = columns[i, ARRIVED_AT]
     lag = max(sieve["newest"] - columns[i, ISSUED_AT], 0.0)
     _relate(sieve, lag, label, outputs, i)
-    _count_lag(sieve, lag)
-    if row >= sieve["cursor"]:
-        return 0
-    return STRAGGLES if 0 < _horizon(sieve) < lag else MATURES
+    _count_lag(sieve, lag, behind)
+    gone = row < sieve["cursor"]
+    if _horizon(sieve) and not columns[i, CHANCE] > 0:
+        # Early labels look picked, and holding them is the remedy. Stragglers come in runs of the slowest.
+        columns[i, CHANCE] = NO_EVIDENCE if gone and lag else np.nan
+    return bool(gone)
 
 
 @scan
@@ -230,12 +234,9 @@ def _sift(
         row, timed, role = slots[slot]["row"], not np.isnan(columns[i, ISSUED_AT]), ORDINARY
         if is_label[i]:
             sampled = _sampled(sieve, row, columns[i, CHANCE])
-            ripeness = _labelled(sieve, row, i, label[i], outputs, columns) if timed else MATURES
-            if columns[i, CHANCE] <= 0 and _horizon(sieve):
-                # Labels that are merely early look picked too, and holding them is the remedy.
-                columns[i, CHANCE] = books[0]["mark"] = np.nan
-            role = ARRIVES + SAMPLED * sampled + ripeness
-            held[slot] = label[i] if sampled and not ripeness else np.inf
+            ripe = not timed or _labelled(sieve, row, i, label[i], outputs, columns, issued - cursor)
+            role = ARRIVES + SAMPLED * sampled + MATURES * ripe
+            held[slot] = label[i] if sampled and not ripe else np.inf
         elif slot != SCRATCH:
             held[slot], issued = np.nan, slot + 1
             if timed:

@@ -55,7 +55,7 @@ def _export(value: Any) -> Any:
 
 
 def _restore(current: Any, saved: Any) -> Any:
-    if isinstance(current, Stateful):
+    if isinstance(current, Stateful) and saved is not None:
         current.restore(saved)
         return current
     if isinstance(current, list | tuple) and current and isinstance(current[0], Stateful):

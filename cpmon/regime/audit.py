@@ -11,7 +11,7 @@ import numpy as np
 from cpmon.engine.block import CHANCE, ISSUED_AT, LOGGED, Block
 from cpmon.engine.jit import Array, Bools, Floats, Ints, scan
 from cpmon.engine.pending import Pending
-from cpmon.engine.picking import PICKED, PICKED_UNLIKE_CALIBRATION
+from cpmon.engine.picking import NO_EVIDENCE, PICKED
 from cpmon.engine.sets import holds, size_of, unite, write_set
 from cpmon.engine.sieve import ARRIVES, MATURES, ORDINARY, SAMPLED
 from cpmon.engine.state import Stateful
@@ -178,7 +178,7 @@ class Audit(Stateful):
 @scan
 def blind(method: int, mark: float) -> bool:
     """Whether labels with this mark say nothing of a method, which was made for another kind of row."""
-    return mark == PICKED_UNLIKE_CALIBRATION or (mark == PICKED and method == SERVED_ALREADY)
+    return mark == NO_EVIDENCE or (mark == PICKED and method == SERVED_ALREADY)
 
 
 @scan

@@ -11,7 +11,7 @@ import numpy as np
 from cpmon.engine.block import CHANCE, ISSUED_AT, Block
 from cpmon.engine.jit import Array, Bools, Floats, Ints, scan
 from cpmon.engine.keys import uniform, uniforms
-from cpmon.engine.picking import PICKED_UNLIKE_CALIBRATION
+from cpmon.engine.picking import NO_EVIDENCE
 
 LESSONS = 50
 """About this many labels of a batch are learned from."""
@@ -92,6 +92,6 @@ def draw(
         if is_label[i] and place >= LESSONS:
             uses[i] = 0
         else:
-            uses[i] = LESSON if place >= witnesses or columns[i, CHANCE] == PICKED_UNLIKE_CALIBRATION else WITNESS
+            uses[i] = LESSON if place >= witnesses or columns[i, CHANCE] == NO_EVIDENCE else WITNESS
         least = min(least, uses[i])
     return least

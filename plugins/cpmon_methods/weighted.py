@@ -69,7 +69,7 @@ class Weighted(Method):
     name = "weighted"
     may_lag = True
     Options = WeightedOptions
-    state = ("initial", "estimate", "effective_size", "margin", "uniform")
+    state = ("initial", "estimate", "effective_size", "margin")
     guarantee = Guarantee(
         "Coverage is at least 1 - alpha.",
         "Rows are independent, the label given the inputs is unchanged, and the density ratio is exact.",
@@ -80,8 +80,6 @@ class Weighted(Method):
         self.initial: Floats | None = None
         self.estimate = DensityRatio() if options.ratio is None else None
         self.effective_size = self.margin = 0.0
-        self.uniform = False
-        """Whether there were no calibration rows to estimate a ratio to, as for a new segment."""
         self._learns = options.ratio is None and options.target is None
 
     @classmethod
@@ -105,7 +103,7 @@ class Weighted(Method):
 
     def calibrate(self, block: Block, score: Floats) -> None:
         if not len(block):
-            self.uniform = self.estimate is not None
+            self.estimate = None
             return
         window = self.options.window
         weights = np.ones(min(window or len(block), len(block)))
@@ -122,7 +120,8 @@ class Weighted(Method):
     @hookimpl
     def weight(self, block: Block) -> Weights:
         calibration, self.initial = self.initial, None
-        if self.uniform:
+        if self.estimate is None and self.options.ratio is None:
+            # There were no calibration rows to estimate a ratio to, as for a new segment.
             return Weights(np.ones(len(block)))
         if self.estimate is None:
             return Weights(self._supplied(block), calibration)
