@@ -23,6 +23,7 @@ from cpmon.engine.jit import Floats, Ints
 from cpmon.engine.state import Stateful
 from cpmon.logs.layout import Layout
 from cpmon.recipe import Recipe
+from cpmon.regime import history
 from cpmon.regime.audit import CELLS, NO_SETS
 from cpmon.tape import Tape
 from cpmon.track import DAY, Attempt, Track
@@ -85,10 +86,12 @@ class Fleet(Stateful):
             for version, model in versions.items():
                 yield group, version, model
 
+    def tracks(self) -> Iterator[Track]:
+        return (track for _, _, model in self.models() for track in model.tracks)
+
     def mend(self) -> None:
-        for _, _, model in self.models():
-            for track in model.tracks:
-                track.mend()
+        for track in self.tracks():
+            track.mend()
 
     def idle(self, group: int, model: Model) -> bool:
         """Whether other versions have taken over from this one."""
@@ -213,6 +216,7 @@ class Fleet(Stateful):
                 found = track.commit(part, attempt, cued if len(cued) else inner, exact=len(cued) > 0)
                 answers[level][answer_of[own]], inner = found, found[fresh[own]]
                 track.audit.renumber = int
+                history.place(track.audit.history, track.audit.sheet, numbers[issued])
                 if self._tape:
                     self._tape.record(inner)
             if len(issued):

@@ -176,9 +176,15 @@ class Monitor:
             self.config = config
             if self.binding:
                 self.binding.layout.config = config
-                for _, _, model in self.binding.fleet.models():
-                    for track in model.tracks:
-                        track.apply_limits()
+                for track in self.binding.fleet.tracks():
+                    track.apply_limits()
+
+    def rest(self) -> None:
+        """Free the memory that only a busy monitor needs. Nothing else changes."""
+        with self._lock:
+            self._flush()
+            for track in self.binding.fleet.tracks() if self.binding else ():
+                track.rest()
 
     def save(self, path: archive.Place) -> None:
         """Write all state to a file, as arrays and JSON."""

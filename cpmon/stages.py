@@ -6,7 +6,7 @@ import numpy as np
 
 from cpmon.engine.block import Block
 from cpmon.engine.jit import Bools, Floats, scan
-from cpmon.engine.quantiles import ISSUE, REACH, scores_needed
+from cpmon.engine.quantiles import ISSUE, REACH, WEIGHTED_ISSUE, scores_needed
 from cpmon.engine.sets import as_issued, label_scores
 from cpmon.engine.state import Stateful
 from cpmon.engine.window import Weights, Window
@@ -96,7 +96,11 @@ class Candidate(Stateful):
         self._learns = self._feedback or any("block" in each.argnames for each in corrections)
         self.may_lag = all(plugin.may_lag for plugin in self.plugins)
         self._alpha = Fraction(repr(setup.alpha))
-        issues = setup.column("issues", dtype=ISSUE) if self._feedback else None
+        issues = (
+            setup.column("issues", dtype=WEIGHTED_ISSUE if self._weight else ISSUE)
+            if self._feedback
+            else None
+        )
         self.window = Window(blend.window, setup.classify, issues)
         self.pacer = Pacer(self.plugins, REACH) if self._feedback else Pacer(self.plugins)
 

@@ -16,7 +16,7 @@ from cpmon.engine.picking import take_reference
 from cpmon.engine.sieve import ALL_ORDINARY, MATURES, SAMPLED, Sieve
 from cpmon.engine.state import Stateful
 from cpmon.forecaster import Forecaster, WarmUp
-from cpmon.kinds import Setup
+from cpmon.kinds import Regime, Setup
 from cpmon.logs.layout import Layout
 from cpmon.recipe import Recipe
 from cpmon.regime.audit import CELLS, LISTED, METHODS, NO_FORECAST, NO_SETS, SERVED_ALREADY, Audit, Forecast
@@ -159,6 +159,13 @@ class Track(Stateful):
             self._rewind.run()
         self._broken = False
 
+    def rest(self) -> None:
+        """Free the copy of the plugins' state. The next call makes a new one."""
+        self.mend()
+        if isinstance(self.forecaster, Forecaster):
+            self.forecaster.catch_up()
+        self._forget()
+
     def _prepare(self, events: Floats) -> None:
         """Calibrate if the time has come, make room for the events, and copy the state to return to."""
         self.mend()
@@ -219,6 +226,10 @@ class Track(Stateful):
             len(calibrated.rows),
         )
         self.forecaster, self.sample = forecaster, self.sample if self.keeps_sample else Sample()
+        if self.changes and self.changes[-1]["regime"] != Regime.stationary.name:
+            change = {"row": self.audit.renumber(forecaster.since), "regime": Regime.stationary.name}
+            words = {"why": "", "evidence": "It was calibrated again.", "features": []}
+            self.changes.append(change | {"method": forecaster.active().name} | words)
         self.audit.restart(forecaster.since, forecaster.worth, METHODS[:SERVED_ALREADY])
         self._forget()
 

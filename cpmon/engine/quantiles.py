@@ -35,7 +35,8 @@ CURSOR = np.dtype(
     ],
     align=True,
 )
-ISSUE = np.dtype([("count", "i8"), ("level", "f8"), ("threshold", "f8"), ("weight", "f8")])
+ISSUE = np.dtype([("count", "i8"), ("level", "f8"), ("threshold", "f8")])
+WEIGHTED_ISSUE = np.dtype([*ISSUE.descr, ("weight", "f8")])
 """What a label's p-value needs to know of its prediction."""
 
 

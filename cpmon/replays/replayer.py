@@ -43,6 +43,7 @@ class Replayer:
         label_delay: int | str | timedelta | None = None,
         format: str | None = None,
         reading: dict[str, Any] | None = None,
+        keep_labels: bool = False,
         **settings: Any,
     ) -> None:
         if warmup is not None and not (isinstance(warmup, int | np.integer) and warmup >= 0):
@@ -59,6 +60,7 @@ class Replayer:
         self._run = run = Run(
             self.monitor, 0 if calibration is not None else None if warmup is None else int(warmup), delay
         )
+        run.keeps_labels = keep_labels
         if saved:
             run.restore(saved)
         reader = self._reader()

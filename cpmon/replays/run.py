@@ -47,6 +47,8 @@ class Run(Stateful):
         self.rows, self.timed = 0, False
         """How many rows have been taken, and whether labels had times."""
         self.header: Header | None = None
+        self.keeps_labels = False
+        """Whether the rows of a regression get `label`, the outcome that `covered` went by."""
         self.examples: dict[str, Any] = {}
         """An id of the log, and one of the labels."""
         self._label_frames: Iterable[pl.DataFrame] = ()
@@ -215,12 +217,17 @@ class Run(Stateful):
             places.append(start if isinstance(rows, slice) else rows[start:])
             answers.append(found)
             known.append(labels)
-        results = self.monitor.bound.results
         if isinstance(places[0], int):
-            return results.frame(ids[places[0] :], answers[0], known[0])
+            return self._results(ids[places[0] :], answers[0], known[0])
         order: Array = np.argsort(np.hstack(places))
         levels = [np.concatenate(level)[order] for level in zip(*answers, strict=True)]
-        return results.frame(ids[np.hstack(places)[order]], levels, np.concatenate(known)[order])
+        return self._results(ids[np.hstack(places)[order]], levels, np.concatenate(known)[order])
+
+    def _results(self, ids: pl.DataFrame, answers: list[Floats], known: Floats) -> pl.DataFrame:
+        rows = self.monitor.bound.results.frame(ids, answers, known)
+        if self.keeps_labels and "lower" in rows:
+            return rows.with_columns(pl.Series("label", known, nan_to_null=True))
+        return rows
 
     def check_warmup(self) -> None:
         """Refuse a replay whose warm-up has left no rows, or found no usable one."""
