@@ -17,6 +17,7 @@ from cpmon.logs.reading import Findings, Reading
 
 MAX_WAITING = 500_000
 """How many requests or responses wait for their other half."""
+_KNOWN_LATE = ("prediction", "lower", "upper", "set", "label")
 Row = dict[str, Any]
 
 
@@ -29,9 +30,7 @@ class Assembler:
         self._reading = reading
         self.format, self.findings, self._config, self._labels = format, findings, config, labels
         self._mapper = mapper = Mapper(config)
-        self._known_early = mapper.names.named - mapper.names.of(
-            "prediction", "lower", "upper", "set", "label"
-        )
+        self._known_early = mapper.names.named - mapper.names.of(*_KNOWN_LATE)
         self._input_name = lru_cache(2 * MAX_FEATURES)(self._name_input)
         self._wants = lru_cache(2 * MAX_FEATURES)(mapper.wants)
         self.waiting: OrderedDict[str, Exchange] = OrderedDict()
@@ -138,27 +137,23 @@ class Assembler:
 
     def _inputs(self, value: Any) -> Row:
         """Inputs are known at the prediction, so they are features. One as large as an image is left out."""
-        fields = (
-            value
-            if isinstance(value, dict)
-            else dict(enumerate(value if isinstance(value, list) else [value]))
-        )
+        if not isinstance(value, dict):
+            value = dict(enumerate(value)) if isinstance(value, list) else {0: value}
         row: Row = {}
-        for key, item in fields.items() if len(fields) <= MAX_FEATURES else ():
+        for key, item in value.items() if len(value) <= MAX_FEATURES else ():
             if not isinstance(item, list | dict):
                 row[self._input_name(key)] = item
-            elif (
-                len(leaves := list(islice(flatten(str(key), item, set()), MAX_FEATURES + 1))) <= MAX_FEATURES
-            ):
+                continue
+            leaves = list(islice(flatten(str(key), item, set()), MAX_FEATURES + 1))
+            if len(leaves) <= MAX_FEATURES:
                 row.update((self._input_name(path), leaf) for path, leaf in leaves)
         return row
 
     def _name_input(self, key: str | int) -> str:
         """An input gets the prefix of features, unless the settings ask for it by its own name."""
         name = str(key)
-        return (
-            name if plain(name) in self._known_early or self._mapper.names.is_feature(name) else f"x_{name}"
-        )
+        asked_for = plain(name) in self._known_early or self._mapper.names.is_feature(name)
+        return name if asked_for else f"x_{name}"
 
 
 def _named(row: Any, names: tuple[str, ...]) -> Any:

@@ -4,11 +4,13 @@ A file is known by its first lines, and not by its name or inode. So one that is
 compressed goes on where it was, and one that is emptied and written again starts anew.
 """
 
+import errno
 import glob
 import hashlib
 import io
 import os
 import re
+import sys
 import time
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
@@ -64,11 +66,10 @@ class Files(Feed):
             self._content = ""
             try:
                 file = LogFile(path, self._names, self._reading)
-                yield from (
-                    self._by_line(file, findings) if file.has_lines else self._by_record(file, findings)
-                )
+                yield from (self._by_line if file.has_lines else self._by_record)(file, findings)
             except InputError as error:
-                if isinstance(error.__cause__, PermissionError):
+                # What the system refuses, as for want of permission, is no fault of the content.
+                if getattr(error.__cause__, "errno", None) not in (None, errno.ENOENT):
                     raise
                 if time.time() - state[0] / 1e9 < WRITING_SECONDS or not path.exists():
                     continue
@@ -99,11 +100,8 @@ class Files(Feed):
             names = [_digest(b"\n".join(map(bytes.rstrip, head[: n + 1]))) for n in range(len(head))]
             mark = self._resume(stream, names, _key(file.path)) if head else None
             # Lines that came after a short head was read wait for the next look, which gives a longer name.
-            while mark and (
-                lines := _batch(
-                    stream, file, BATCH_RECORDS if len(head) == naming else len(head) - mark.lines
-                )
-            ):
+            last = len(head) if len(head) < naming else sys.maxsize
+            while mark and (lines := _batch(stream, file, min(BATCH_RECORDS, last - mark.lines))):
                 records = _records(file, lines, mark.lines, findings)
                 offset, count = mark.offset + sum(map(len, lines)), mark.lines + b"".join(lines).count(b"\n")
                 mark = Mark(offset, count, (len(lines[-1]), _digest(lines[-1])), _key(file.path), time.time())
