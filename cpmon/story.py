@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cpmon.regime.audit import LISTED
+from cpmon.summary import EXPECTED_MISSES
 
 Summary = Mapping[str, Any]
 
@@ -111,8 +112,7 @@ def spells(part: Summary, end: int) -> list[Spell]:
     """Return the regimes in order, or nothing if none are detected."""
     changes = part["regime_changes"]
     if len(changes) < LISTED and (changes or part["regime"]):
-        calm = (each["method"] for each in (*changes, part) if each["regime"] == "stationary")
-        changes = [{"row": 0, "regime": "stationary", "method": next(calm, None)}, *changes]
+        changes = [{"row": 0, "regime": "stationary", "method": None}, *changes]
     ends = [*(change["row"] for change in changes[1:]), end]
     return [
         Spell(change["row"], stop, change["regime"], change["method"], change)
@@ -161,7 +161,7 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _of(item: Summary, words: str) -> str:
-    return f"For {name_of(item)}: {words}" if name_of(item) else words
+    return f"For {name_of(item)}, {words[0].lower()}{words[1:]}" if name_of(item) else words
 
 
 def _verdict(summary: Summary) -> str:
@@ -169,7 +169,9 @@ def _verdict(summary: Summary) -> str:
     if not summary["predictions"]:
         return "No predictions have come yet."
     if summary["verdict"] == "unknown":
-        return f"Too few labels to say whether coverage holds: {served['labelled']:,} so far."
+        if served["labelled"] * summary["alpha"] < EXPECTED_MISSES:
+            return f"Too few labels to say whether coverage holds: {served['labelled']:,} so far."
+        return "The latest labels do not yet settle whether coverage holds."
 
     whose = {"logged": "the sets that the model serves", "baseline": "sets frozen at calibration (baseline)"}
     lately = (
@@ -179,10 +181,12 @@ def _verdict(summary: Summary) -> str:
     raised = [alarm for alarm in summary["alarms"] if alarm["method"] == name]
     if summary["verdict"] == "failing":
         since = f" since row {raised[-1]['row']:,}" if raised else ""
-        return f"Coverage has been failing{since}: {lately}"
+        before = f" It failed before, too, as early as row {raised[0]['row']:,}." if len(raised) > 1 else ""
+        return f"Coverage has been failing{since}: {lately}{before}"
     if not (past := [alarm for alarm in raised if alarm["cleared"] is not None]):
         return f"Coverage holds: {lately}"
-    often = "once," if len(past) == 1 else f"{len(past):,} times, last"
+    least = "at least " * (len(summary["alarms"]) >= LISTED)
+    often = "once," if len(past) == 1 else f"{least}{len(past):,} times, last"
     where = f" of {name_of(past[-1])}" if name_of(past[-1]) else ""
     rows = f"from row {past[-1]['row']:,} to {past[-1]['cleared']:,}"
     return f"Coverage holds now: {lately} It failed {often} {rows}{where}."

@@ -6,7 +6,7 @@ Nothing is told by colour alone: methods have panels or dashes, regimes patterns
 import io
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ REGIMES = {
     "drift": ("#f5c577", "\\\\"),
 }
 _LINES = {"baseline": (GREY, (0, (4, 2))), "logged": (INK, (0, (1, 1.5)))}
-_LEFT, _RIGHT, _GAP, _LETTER = 48, 10, 30, 6.6
+_LEFT, _RIGHT, _GAP, _LETTER, _CELL = 48, 10, 30, 6.6, 2
 _HUGE = 1e300
 """Larger numbers are drawn as infinite, since an axis cannot span them."""
 _STYLE = {
@@ -90,7 +90,7 @@ def _inline(figure: Figure) -> Markup:
     """Return a figure for a page: without the prologue, a fixed size, or the ids that every figure has."""
     file = io.StringIO()
     figure.savefig(file, format="svg", transparent=True)
-    body = re.sub(r'<g id="[^"]*">', "<g>", file.getvalue().partition("</metadata>")[2])
+    body = re.sub(r'<g id="[^"]*"', "<g", file.getvalue().partition("</metadata>")[2])
     return Markup(f'<svg viewBox="0 0 {figure.bbox.width:g} {figure.bbox.height:g}">{body}')
 
 
@@ -135,15 +135,30 @@ def _legend(figure: Figure, handles: list[Any], columns: int) -> None:
     )
 
 
+def _spans(axes: Axes, spans: Sequence[tuple[int, int]], height: float, **look: Any) -> None:
+    """Fill these rows up to a share of the panel, as one shape on a grid.
+
+    The briefest span then shows, and a thousand of them do not swell the page.
+    """
+    (left, right), cells = axes.get_xlim(), int(axes.bbox.width / _CELL)
+    filled = np.zeros(cells + 1, np.bool_)
+    for start, stop in (np.reshape(spans, (-1, 2)) - left) * cells / (right - left):
+        first = min(round(start), cells - 1)
+        filled[first : max(min(round(stop), cells), first + 1)] = True
+    rows = left + np.flatnonzero(np.diff(filled, prepend=False)) * (right - left) / cells
+    outline = np.resize([0, height, height, 0], 2 * len(rows))
+    axes.fill(rows.repeat(2), outline, transform=axes.get_xaxis_transform(), **look)
+
+
 def _shade(axes: Axes, series: Series, strong: bool = False) -> list[Patch]:
     """Shade the regimes. Returns a key to them."""
     key, spells = [], series.spells()
     for regime, (colour, hatch) in REGIMES.items():
-        spans = [(each.start, each.end - each.start) for each in spells if each.regime == regime]
+        spans = [(each.start, each.end) for each in spells if each.regime == regime]
         if spans and (strong or hatch):
             look: dict[str, Any] = {"facecolor": colour, "linewidth": 0}
             look |= {"hatch": hatch, "edgecolor": "white"} if strong else {"alpha": 0.22}
-            axes.broken_barh(spans, (0, 1), transform=axes.get_xaxis_transform(), zorder=0, **look)
+            _spans(axes, spans, 1, zorder=0, **look)
             key.append(Patch(label=regime.replace("_", " "), **look))
     return key
 
@@ -152,7 +167,7 @@ def _regimes(axes: Axes, series: Series, width: int) -> list[Patch]:
     """Draw the regimes as a ribbon, and name each and its method where there is room."""
     axes.set_axis_off()
     axes.set_ylim(0, 1)
-    axes.set_title("regime, and the method that made the sets")
+    axes.set_title("regime, and the method in use")
     pixels = (width - _LEFT - _RIGHT) / (series.end - series.edges[0])
     for spell in series.spells():
         lines = [spell.regime.replace("_", " "), story.printable(spell.method or "")]
@@ -170,18 +185,20 @@ def _coverage(series: Series, width: int) -> Figure:
     lines = {name: line for name in series.methods if (line := series.rolling(name)).labels}
     entries = 4 * bool(lines) + len({spell.regime for spell in series.spells()})
     columns = 8 if width == WIDE else 2
-    heights = [36] * ribbon + [150 if name == part["served"] else 110 for name in lines]
+    heights = [36] * ribbon + [150 if name == part["served"] else 100 for name in lines]
     figure, panels = _panels(series, width, heights, -(-entries // columns))
     regimes = _regimes(panels[0], series, width) if ribbon else []
     key: list[Any] = []
 
-    lowest = min((np.nanmin([line.coverage, line.low]) for line in lines.values()), default=0.0)
-    highest = max((np.nanmax([line.coverage, line.high]) for line in lines.values()), default=1.0)
-    highest = min(highest + 0.1 * (highest - lowest), 1)
     for axes, (name, line) in zip(panels[ribbon:], lines.items(), strict=True):
         _shade(axes, series)
         served = " (served)" * (name == part["served"])
         axes.set_title(f"{story.printable(name)}{served}: {part['methods'][name]['verdict']}", weight="bold")
+        # A method that holds fills only the middle of its panel, so that noise does not look like trouble.
+        around = 1 - part["alpha"] + 3 * np.nanmedian(1 - part["alpha"] - line.low) * np.array([-1, 1])
+        lowest, highest = np.nanquantile(
+            np.hstack([line.coverage, around, series.tolerated(name)]).clip(0, 1), [0, 1]
+        )
         axes.set_ylim(lowest - 0.14 * (highest - lowest), highest + 0.04 * (highest - lowest))
         axes.yaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%" if 0 <= value <= 1 else "")
         known = np.isfinite(line.coverage)
@@ -192,9 +209,7 @@ def _coverage(series: Series, width: int) -> Figure:
         )
         floor = axes.axhline(series.tolerated(name), color=RED, lw=1, ls=(0, (1, 2.5)), label="tolerated")
         axes.plot(rows[known], line.coverage[known], color=BLUE, lw=1.8, marker=_marker(rows[known]))
-        # An edge keeps the briefest alarm in sight.
-        spans = [(start, stop - start) for start, stop in story.alarms(part, name, series.end)]
-        axes.broken_barh(spans, (0, 0.06), transform=axes.get_xaxis_transform(), color=RED, lw=1)
+        _spans(axes, story.alarms(part, name, series.end), 0.06, color=RED, linewidth=0)
         key = [goal, band, floor, Patch(color=RED, label="alarm (bar)")]
     _legend(figure, key + regimes, columns)
     return figure
@@ -203,7 +218,9 @@ def _coverage(series: Series, width: int) -> Figure:
 def _size(series: Series, width: int) -> Figure:
     infinite = series.infinite(series.part["own"]) > 0
     columns = 4 if width == WIDE else 2
-    figure, [axes] = _panels(series, width, [150], -(-(len(series.methods) + infinite.any()) // columns))
+    figure, [axes] = _panels(
+        series, width, [150], -(-(len(series.methods) + bool(infinite.any())) // columns)
+    )
     axes.set_title("mean width" if series.part["task"] == "regression" else "mean number of classes")
     _shade(axes, series)
     rows, key = (series.edges[:-1] + series.edges[1:]) / 2, []
@@ -240,10 +257,9 @@ def _intervals(series: Series, width: int) -> Figure:
     pad = 0.06 * (most - least) or 0.06 * abs(most) or 1
     axes.set_ylim(limits := (least - pad, most + pad))
     real = lower <= upper
+    bottom, top = np.clip([lower[real], upper[real]], *limits)
     key = [
-        axes.vlines(
-            rows[real], *np.clip([lower[real], upper[real]], *limits), "#8fb4dd", lw=3.4, label="interval"
-        ),
+        axes.vlines(rows[real], bottom, top, "#8fb4dd", lw=3.4, label="interval"),
         *axes.plot(rows[hit], label[hit], "o", color=INK, ms=3, label="label inside"),
         *axes.plot(rows[~hit], label[~hit], "x", color=RED, ms=6.5, mew=1.8, label="missed"),
     ]

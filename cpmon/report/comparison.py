@@ -17,7 +17,7 @@ from cpmon.logs.tables import Rows
 from cpmon.recipe import find_methods, find_policy
 from cpmon.regime.alarms import tolerated_miss_rate
 from cpmon.replays import Replay, replay
-from cpmon.replays.api import Progress
+from cpmon.replays.replayer import Progress
 from cpmon.story import Summary
 
 WINDOW = 500

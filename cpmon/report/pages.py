@@ -1,6 +1,7 @@
 """The report and the status page. They have no script and load nothing, and the templates escape all text."""
 
 import os
+import time
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -75,6 +76,10 @@ def _since(summary: Summary, drawn: list[Series]) -> str:
     return ""
 
 
+def _moment(seconds: float) -> str:
+    return time.strftime("%d %b %Y at %H:%M UTC", time.gmtime(seconds))
+
+
 def _render(name: str, live: bool, **values: Any) -> str:
     return _templates().get_template(f"{name}.html").render(live=live, **values)
 
@@ -90,5 +95,5 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.globals.update(story=story, policy=POLICY, listed=LISTED, refresh=REFRESH)
-    templates.filters.update(percent=story.percent, number=story.number, whole="{:,}".format)
+    templates.filters.update(percent=story.percent, number=story.number, whole="{:,}".format, moment=_moment)
     return templates

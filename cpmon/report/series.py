@@ -8,6 +8,7 @@ import numpy as np
 
 from cpmon import story
 from cpmon.engine.jit import Array, Floats
+from cpmon.forecaster import Forecaster
 from cpmon.monitor import Monitor
 from cpmon.regime.audit import BASELINE, OWN, SERVED_ALREADY
 from cpmon.story import Summary
@@ -41,6 +42,8 @@ class Series:
     watches: Array
     edges: Floats
     """The row at which each stretch starts, and at which the last one ends."""
+    first_method: str
+    """What made the sets before the first change of regime."""
 
     @classmethod
     def of(cls, part: Summary, track: Track, last_row: int) -> "Series":
@@ -49,7 +52,8 @@ class Series:
         starts = np.arange(0, rows, 1 << int(audit.sheet["shift"][0]))
         history = audit.history[: len(starts)].copy()
         edges = np.append(starts + history["others"], max(rows, last_row)).astype(np.float64)
-        return cls(part, history, audit.watches.copy(), edges)
+        first = track.forecaster.candidates[0].name if isinstance(track.forecaster, Forecaster) else ""
+        return cls(part, history, audit.watches.copy(), edges, first)
 
     @property
     def end(self) -> int:
@@ -62,7 +66,7 @@ class Series:
 
     def spells(self) -> list[story.Spell]:
         return [
-            each._replace(start=max(each.start, int(self.edges[0])))
+            each._replace(start=max(each.start, int(self.edges[0])), method=each.method or self.first_method)
             for each in story.spells(self.part, self.end)
         ]
 
