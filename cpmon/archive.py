@@ -54,7 +54,7 @@ def write(place: Place, tree: dict[str, Any]) -> None:
 def read(place: Place) -> dict[str, Any]:
     """Read what `write` wrote. Nothing in the file is ever run."""
     try:
-        with np.lib.npyio.NpzFile(place) as arrays:
+        with np.lib.npyio.NpzFile(place) as arrays:  # type: ignore[arg-type]
 
             def revive(value: dict[str, Any]) -> Any:
                 if "$array" in value:

@@ -52,7 +52,8 @@ class Binding(Stateful):
 
     @classmethod
     def resume(cls, saved: dict[str, Any], config: Config, catalogue: Catalogue) -> "Binding":
-        schema = Schema(**{key: tuple(v) if isinstance(v, list) else v for key, v in saved["schema"].items()})
+        names = (tuple(saved["schema"][part]) for part in ("classes", "features", "available"))
+        schema = Schema(saved["schema"]["classify"], *names)
         classes = saved["layout"]["classes"] and Classes(**saved["layout"]["classes"])
         binding = cls(config, catalogue, schema, classes, saved["forecasts"])
         binding.restore(saved)

@@ -51,7 +51,7 @@ def floats(answer: Any, shape: tuple[int, ...]) -> Floats:
         answer = np.array(answer, _FLOAT, order="C")
     if answer.shape != shape:
         raise ValueError(f"it returned shape {answer.shape}, where {shape} is needed")
-    return answer
+    return answer  # type: ignore[no-any-return]
 
 
 class Pacer(Stateful):

@@ -38,7 +38,7 @@ class Selector(Stateful):
 
     def __init__(self, detector: Part[Detector], recipe: Recipe, setup: Setup) -> None:
         self.detector = build(detector, setup)
-        self.policy = recipe.policy and build(recipe.policy, setup)
+        self.policy = None if recipe.policy is None else build(recipe.policy, setup)
         self.detecting, self.selecting = Pacer([self.detector]), Pacer([self.policy] if self.policy else [])
         self.regime = self.pick = 0
         self.rows = 0

@@ -38,7 +38,9 @@ def summarise(
     config: Config, binding: Binding | None, reasons: Counter[str], serves: bool, early: int
 ) -> Summary:
     """Return the figures of the first alpha over all models, and in `parts` those of each model and alpha."""
-    parts, tracks, active = [], [], []
+    parts: list[Summary] = []
+    tracks: list[Track] = []
+    active: list[tuple[int, int]] = []
     counts: Tally = Counter(waiting=early)
     if binding:
         layout, fleet = binding.layout, binding.fleet

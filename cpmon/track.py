@@ -140,10 +140,10 @@ class Track(Stateful):
             self.sample = self.sample.plus(warming.labels)
             self.calibration += len(warming.labels)
             if warming.rest:
-                calibrated, *rest = warming.rest
+                calibrated, tail, tail_roles, later = warming.rest
                 self._adopt(calibrated)
                 done = int(np.count_nonzero(~block.is_label))
-                issued = np.concatenate([issued[:done], self.audit.run(*rest, given[done:], exact)])
+                issued = np.concatenate([issued[:done], self.audit.run(tail, tail_roles, later, given[done:], exact)])
         if (
             type(self.forecaster) is Forecaster
             and (selector := self.forecaster.selector)
@@ -178,7 +178,7 @@ class Track(Stateful):
             else:
                 self.forecaster = WarmUp(self._recipe, self._setup(self.build), self.quota.most)
         # Copying the state first lets every plugin catch up before slots move.
-        self._rewind = self.forecaster and Rewind(self.forecaster)
+        self._rewind = Rewind(self.forecaster) if self.forecaster else None
         if len(events) > self.ledger.room:
             self.ledger.make_room(len(events), self._tables()[1:], self.sieve.held_from)
         self._budget = min(JOURNAL, self.ledger.room) if self.forecaster or not self._recipe else -1

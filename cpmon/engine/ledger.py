@@ -15,7 +15,7 @@ from cpmon.engine.state import Stateful
 
 SLACK = 256
 """The least room that a compaction leaves, so that single events seldom cause one."""
-_BOOL, _INT, _SINGLE = map(np.dtype, (np.bool_, np.int64, np.float32))
+_BOOL, _INT, _SINGLE = np.dtype(np.bool_), np.dtype(np.int64), np.dtype(np.float32)
 
 
 class Shape(NamedTuple):

@@ -135,7 +135,7 @@ def discover(frame: pl.DataFrame, config: Config) -> tuple[Classes | None, bool]
         return None, True
     if len(probabilities) == 1:
         label = header.role("label")
-        labels = cells.texts(frame[label]).drop_nulls().unique().sort().head(100) if label else []
+        labels = cells.texts(frame[label]).drop_nulls().unique().sort().head(100).to_list() if label else []
         return Classes.binary(next(iter(probabilities)), labels), True
     if probabilities:
         return Classes(list(probabilities)), True

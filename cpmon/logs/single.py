@@ -68,8 +68,8 @@ class SingleRows:
         if tuple(row) != self._keys:
             self._plan(tuple(row))
         event = self._blank.copy()
-        for field, name, read in self._steps:
-            value = row[name]
+        for field, key, read in self._steps:
+            value = row[key]
             event[field] = value if type(value) is float and read is _number else read(value)
         if self._binary:
             event[VALUES] = 1 - event[VALUES + 1]

@@ -54,7 +54,7 @@ def correlation(block: Block, score: Floats) -> float | None:
 def effective_size(block: Block, alike: float | None) -> int:
     """Return how many independent rows these are worth."""
     size = sizes(block)[1]
-    return round(len(block) / (1 + (alike or 0.0) * (size @ size / len(block) - 1)))
+    return round(len(block) / (1 + (alike or 0.0) * (int(size @ size) / len(block) - 1)))
 
 
 def witnesses(alike: float | None) -> float:
