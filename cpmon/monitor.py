@@ -16,7 +16,7 @@ from cpmon.config import ADJUSTABLE, configure
 from cpmon.engine.events import KIND, LABEL, OWN_LABEL, Outcome, gather, given_labels, with_own_labels
 from cpmon.engine.jit import Floats
 from cpmon.engine.records import MAX_WAITING
-from cpmon.errors import CalibrationWarning, InputError, PluginError
+from cpmon.errors import CalibrationWarning, InputError
 from cpmon.fleet import Fed
 from cpmon.kinds import Plugin
 from cpmon.logs import cells
@@ -25,6 +25,7 @@ from cpmon.logs.single import UNUSUAL
 from cpmon.logs.tables import Rows, to_frame
 from cpmon.recipe import check
 from cpmon.results import Prediction, Receipt, identity
+from cpmon.summary import notes
 from cpmon.tape import Tape
 
 CELLS_AT_ONCE = 2**22
@@ -170,7 +171,8 @@ class Monitor:
             ]
             if fixed:
                 raise InputError(
-                    f"{', '.join(fixed)} cannot change on a running monitor, only {', '.join(ADJUSTABLE)}; start a new one"
+                    f"{', '.join(fixed)} cannot change on a running monitor, "
+                    f"only {', '.join(ADJUSTABLE)}; start a new one"
                 )
             self._flush()
             self.config = config
@@ -263,9 +265,8 @@ class Monitor:
             self.reasons += binding.results.reasons(fed[1][:, 0])
         if self._unchecked and len(fed[0][0]):
             self._unchecked = False
-            for _, _, model in binding.fleet.models():
-                if shortfall := summary.shortfall(model.tracks[0]):
-                    warnings.warn(shortfall, CalibrationWarning, stacklevel=4)
+            if needed := max(track.shortfall() or 0 for track in binding.fleet.tracks()):
+                warnings.warn(notes.too_few(needed), CalibrationWarning, stacklevel=4)
         return fed
 
     def _flush(self) -> None:

@@ -165,6 +165,10 @@ class Candidate(Stateful):
         level = self.window.constant_level or self._alpha
         return scores_needed(level) if level > 0 else 0
 
+    def shortfall(self) -> int | None:
+        """Return that number if the window holds fewer."""
+        return self.needed() if self.window.size < self.needed() else None
+
     def lacking(self) -> dict[int, int]:
         """Return how many more scores each class needs for a finite threshold of its own."""
         return {}

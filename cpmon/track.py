@@ -3,6 +3,7 @@
 It has two steps. `attempt` runs all that can fail, and can be undone; `commit` issues the sets and counts.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +42,18 @@ class Warming(NamedTuple):
     rest: tuple[Calibrated, Block, Array, Forecast] | None
 
 
-Attempt = tuple[Ints, int, Block, Block, Array, Forecast, Warming | None]
+@dataclass(slots=True)
+class Attempt:
+    """A call that the plugins have taken, and that can still be undone."""
+
+    fates: Ints
+    notable: int
+    admitted: Block
+    """The block as the ledger made it; `block` is what the sieve made of that."""
+    block: Block
+    roles: Array
+    forecast: Forecast
+    warming: Warming | None
 
 
 class Track(Stateful):
@@ -49,7 +61,8 @@ class Track(Stateful):
 
     state = ("ledger", "sieve", "audit", "sample", "quota", "calibration", "build", "changes")
 
-    def __init__(self, layout: Layout, recipe: Recipe | None, alpha: float) -> None:
+    def __init__(self, layout: Layout, recipe: Recipe | None, alpha: float, keeps_sample: bool) -> None:
+        """With `keeps_sample` the calibration rows are kept once used, for a later version to start from."""
         config, self.alpha = layout.config, alpha
         self._layout, self._recipe = layout, recipe
         self.ledger = self._ledger()
@@ -58,8 +71,7 @@ class Track(Stateful):
         self.audit = Audit(alpha, layout.scope(watches_logged=alpha == config.alpha[0]))
         self.forecaster: Forecaster | WarmUp | None = None
         self.sample, self.quota = Sample(), Quota(config.warmup, alpha)
-        self.keeps_sample = False
-        """Whether the calibration rows are kept once used, for a later version to start from."""
+        self._keeps_sample = keeps_sample
         self.calibration = 0
         """How many rows the present calibration has, so far."""
         self.build: dict[str, Any] = {"per": "pool", "categorical": [False] * len(layout.features)}
@@ -71,6 +83,10 @@ class Track(Stateful):
     @property
     def warming(self) -> bool:
         return isinstance(self.forecaster, WarmUp)
+
+    def shortfall(self) -> int | None:
+        """Return how many calibration rows a finite set takes, if there are fewer."""
+        return self.forecaster.active().shortfall() if isinstance(self.forecaster, Forecaster) else None
 
     def _ledger(self) -> Ledger:
         return Ledger(self._layout.shape(), CELLS + self._layout.cells)
@@ -112,12 +128,12 @@ class Track(Stateful):
             if self.ledger.detailed or self.sieve.active:
                 block, roles = self.sieve.sift(block)
             if type(forecaster) is WarmUp:
-                return fates, notable, admitted, *self._warm_up(forecaster, block, roles)
+                return Attempt(fates, notable, admitted, *self._warm_up(forecaster, block, roles))
             forecast = forecaster.run(block, roles) if forecaster else NO_FORECAST
         except BaseException:
             self.undo(admitted)
             raise
-        return fates, notable, admitted, block, roles, forecast, None
+        return Attempt(fates, notable, admitted, block, roles, forecast, None)
 
     def undo(self, admitted: Block) -> None:
         self.ledger.undo()
@@ -128,8 +144,8 @@ class Track(Stateful):
         self, events: Floats, attempt: Attempt, given: Floats = NO_SETS, exact: bool = False
     ) -> Floats:
         """Return an answer for each prediction among the events. For `given` and `exact`, see `Audit.run`."""
-        fates, _, _, block, roles, forecast, warming = attempt
-        issued = self.audit.run(block, roles, forecast, given, exact)
+        block, roles, warming = attempt.block, attempt.roles, attempt.warming
+        issued = self.audit.run(block, roles, attempt.forecast, given, exact)
         if self._budget < 0:
             self._forget()
         elif self._rewind:
@@ -143,7 +159,9 @@ class Track(Stateful):
                 calibrated, tail, tail_roles, later = warming.rest
                 self._adopt(calibrated)
                 done = int(np.count_nonzero(~block.is_label))
-                issued = np.concatenate([issued[:done], self.audit.run(tail, tail_roles, later, given[done:], exact)])
+                issued = np.concatenate(
+                    [issued[:done], self.audit.run(tail, tail_roles, later, given[done:], exact)]
+                )
         if (
             type(self.forecaster) is Forecaster
             and (selector := self.forecaster.selector)
@@ -151,7 +169,7 @@ class Track(Stateful):
         ):
             fresh = [change | {"row": self.audit.renumber(change["row"])} for change in selector.changes]
             self.changes, selector.changes = (self.changes + fresh)[-LISTED:], []
-        return self.ledger.answer(events, fates, issued)
+        return self.ledger.answer(events, attempt.fates, issued)
 
     def mend(self) -> None:
         """After a failed call, bring the plugins back to where they were before it."""
@@ -225,7 +243,7 @@ class Track(Stateful):
             calibrated.build,
             len(calibrated.rows),
         )
-        self.forecaster, self.sample = forecaster, self.sample if self.keeps_sample else Sample()
+        self.forecaster, self.sample = forecaster, self.sample if self._keeps_sample else Sample()
         if self.changes and self.changes[-1]["regime"] != Regime.stationary.name:
             change = {"row": self.audit.renumber(forecaster.since), "regime": Regime.stationary.name}
             words = {"why": "", "evidence": "It was calibrated again.", "features": []}

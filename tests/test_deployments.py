@@ -1,5 +1,6 @@
 """Deployments that break what the papers assume, each healthy and failing, under default settings."""
 
+import itertools
 import json
 
 import numpy as np
@@ -268,7 +269,7 @@ def test_unlabelled_rows_stay_pending_until_a_later_run_brings_their_labels(tmp_
     days, known = days_of(log), ["id", "label", "label_timestamp"]
     first = cpmon.replay(days[0].drop(known[1:]), state=tmp_path).summary
     assert (first["pending"], first["warming_up"]) == (1500, True)
-    for yesterday, today in zip(days, days[1:4], strict=False):
+    for yesterday, today in itertools.pairwise(days[:4]):
         summary = cpmon.replay(today.drop(known[1:]), labels=yesterday[known], state=tmp_path).summary
     assert (summary["labelled"], summary["pending"], summary["waiting_labels"]) == (4500, 1500, 0)
     # A table that has been filled in since brings its labels in its own rows.

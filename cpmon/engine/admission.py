@@ -35,7 +35,7 @@ from cpmon.engine.records import (
 )
 
 LOWEST, HIGHEST, OPTIONAL, GIVEN = range(4)
-"""A field's limits: its range, whether it may be null, and whether it comes from the row, so that a repeat has the same."""
+"""A field's limits: its range, whether it may be null, and whether a repeat must have the same value."""
 LARGEST_FEATURE = 1e30
 """A feature beyond this counts as null."""
 _SMALLEST_CHANCE = 1e-30

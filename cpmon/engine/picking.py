@@ -19,7 +19,11 @@ _SURE, _MATTERS = 4.0, 0.3
 PICKING = [
     ("origin", "f8"),
     ("reference", "f8", 2),  # the mean and the mean square of the calibration's outputs
-    ("sums", "f8", (2, 3)),  # fading count, sum and sum of squares of outputs: of all rows, and of labelled ones
+    (
+        "sums",
+        "f8",
+        (2, 3),
+    ),  # fading count, sum and sum of squares of outputs: of all rows, and of labelled ones
     ("last_row", "f8"),
     ("stride", "f8"),  # how far apart labelled rows are
     ("mark", "f8"),
@@ -53,7 +57,8 @@ def _differs(sums: Floats, mean: float, square: float) -> bool:
     variance, labels = square - mean**2, sums[1, 0]
     own_mean, bar = sums[1, 1] / labels, max(_MATTERS, _SURE / np.sqrt(labels))
     spread = (sums[1, 2] / labels - 2 * mean * own_mean + mean**2) / variance
-    return bool((own_mean - mean) ** 2 > bar**2 * variance > 0 or (variance > 0 and not 1 / (1 + 5 * bar) < spread < 1 + 5 * bar))
+    moved = (own_mean - mean) ** 2 > bar**2 * variance
+    return bool(variance > 0 and (moved or not 1 / (1 + 5 * bar) < spread < 1 + 5 * bar))
 
 
 @scan
@@ -70,7 +75,9 @@ def note(book: Any, outputs: Floats, i: int, row: int, labelled: bool) -> float:
     if not labelled:
         return np.nan
 
-    book["stride"] += (min(abs(row - book["last_row"]), 100.0) - book["stride"]) / min(sums[1, 0] + 1, _MEMORY)
+    book["stride"] += (min(abs(row - book["last_row"]), 100.0) - book["stride"]) / min(
+        sums[1, 0] + 1, _MEMORY
+    )
     book["last_row"], book["mark"] = row, np.nan
     sparse = book["stride"] > 1.3 and sums[0, 0] > 1.3 * sums[1, 0]
     if sparse and _differs(sums, sums[0, 1] / sums[0, 0], sums[0, 2] / sums[0, 0]):

@@ -29,11 +29,10 @@ CURSOR = np.dtype(
         ("numerator", "i8"),  # a constant level: see `exact_level`
         ("denominator", "i8"),
         ("above", "i8"),
-        ("unsorted", "?"),  # no threshold has been wanted for a while, so only the tape is kept
-        ("slides", "?"),
-        ("classify", "?"),
+        ("unsorted", "i8"),  # no threshold has been wanted for a while, so only the tape is kept
+        ("slides", "i8"),
+        ("classify", "i8"),
     ],
-    align=True,
 )
 ISSUE = np.dtype([("count", "i8"), ("level", "f8"), ("threshold", "f8")])
 WEIGHTED_ISSUE = np.dtype([*ISSUE.descr, ("weight", "f8")])
@@ -163,7 +162,7 @@ def p_values(
     to the side of the issued level that the issued set was on. The window itself does not advance.
     """
     cursor = cursors[0]
-    count, offset, classify = cursor["count"], cursor["offset"], cursor["classify"]
+    count, offset, classify = cursor["count"], cursor["offset"], cursor["classify"] > 0
     for i in range(len(slot)):
         issue = issues[slot[i]]
         if np.isnan(label[i]):

@@ -182,7 +182,9 @@ def _sampled(sieve: Any, row: int, chance: float) -> bool:
 
 
 @scan
-def _labelled(sieve: Any, row: int, i: int, label: float, outputs: Floats, columns: Floats, behind: int) -> bool:
+def _labelled(
+    sieve: Any, row: int, i: int, label: float, outputs: Floats, columns: Floats, behind: int
+) -> bool:
     """Take note of a timestamped label, and return whether its cohort has been let go already."""
     if row >= sieve["newest_row"]:
         sieve["newest_row"], sieve["newest"] = row, columns[i, ISSUED_AT]

@@ -32,7 +32,7 @@ def halve(history: Array) -> None:
     history[: STRETCHES // 2], history[STRETCHES // 2 :] = first, 0
 
 
-def place(history: Array, sheet: Array, numbers: Ints) -> None:
+def place(history: Array, sheet: Array, numbers: Ints | range) -> None:
     """Note where the latest predictions stand among their group's, which `numbers` counts from 1."""
     shift, rows = int(sheet["shift"][0]), int(sheet["rows"][0])
     before = rows - len(numbers)

@@ -5,7 +5,19 @@ from fractions import Fraction
 
 import numpy as np
 
-from cpmon.engine.events import FAULT, GROUP, IN_CALIBRATION, KEY, KIND, LABEL, LABEL_TIME, OWN_LABEL, TIME, VERSION, gather
+from cpmon.engine.events import (
+    FAULT,
+    GROUP,
+    IN_CALIBRATION,
+    KEY,
+    KIND,
+    LABEL,
+    LABEL_TIME,
+    OWN_LABEL,
+    TIME,
+    VERSION,
+    gather,
+)
 from cpmon.engine.jit import Floats, Ints
 from cpmon.engine.quantiles import scores_needed
 from cpmon.engine.records import REMEMBERED
@@ -157,7 +169,7 @@ class Feeder(Stateful):
         return rows
 
     def _usual(self, stamps: Floats, labelled: Ints, times: Floats | None, last: bool) -> int:
-        """Return the rows that hold the usual number of labels, or a quarter of a short log's. No timestamp is split."""
+        """Return the rows that hold the usual number of labels, or a quarter of a short log's, in whole batches."""
         wanted = self.quota.missing(stamps[labelled[: self.quota.most]])
         self.warming = wanted is None and not last and (self.warmed > 0 or 2 * len(labelled) >= len(stamps))
         if self.warming:

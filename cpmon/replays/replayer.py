@@ -51,7 +51,8 @@ class Replayer:
         if warmup and calibration is not None:
             raise InputError("give either a warm-up or calibration rows, not both")
         delay, saved = Delay.read(label_delay), folder and folder.saved
-        self.monitor = resumed(saved, settings) if saved else Monitor(**{"max_age_days": None} | settings)
+        ageless: dict[str, Any] = {"max_age_days": None}
+        self.monitor = resumed(saved, settings) if saved else Monitor(**ageless | settings)
         self._folder, self._format, self._reading = folder, format, reading
         self._usual, self._at_once = warmup is None and calibration is None, label_delay is None
         self._own_labels = labels is None

@@ -22,7 +22,7 @@ from cpmon.engine.events import (
 from cpmon.engine.jit import Array, Floats, Ints
 from cpmon.engine.state import Stateful
 from cpmon.errors import InputError
-from cpmon.fleet import NONE, codes, split
+from cpmon.routing import NONE, codes, split
 from cpmon.logs import cells
 from cpmon.logs.columns import Header
 from cpmon.monitor import Monitor

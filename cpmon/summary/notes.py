@@ -6,6 +6,7 @@ from typing import Any
 
 from cpmon.config import Config
 from cpmon.engine.quantiles import scores_needed
+from cpmon.summary.figures import OVERFLOW
 
 
 def too_few(needed: int) -> str:
@@ -37,13 +38,14 @@ def write(config: Config, summary: Mapping[str, Any]) -> list[str]:
     if summary["labelled_only"]:
         notes.append(
             f"Only {summary['labelled_share']:.1%} of the predictions have a label, and their outputs differ from the "
-            "others', so these figures cover labelled rows only. They are no evidence against sets made for all rows; log label_probability to have them stand for all."
+            "others', so these figures cover labelled rows only. They are no evidence against sets made for "
+            "all rows; log label_probability to have them stand for all."
         )
     if summary["unknown_classes"]:
         notes.append(
             f"{summary['unknown_classes']:,} labels were none of the classes; each counts as a miss."
         )
-    if "(other)" in summary["segments"]:
+    if OVERFLOW in summary["segments"]:
         notes.append(
             f"There are more than {config.max_segments:,} segments; the rest count as (other). Raise max_segments."
         )
