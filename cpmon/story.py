@@ -55,8 +55,8 @@ def target(summary: Summary) -> str:
 
 def name_of(item: Summary) -> str:
     """Return the group and version that a part, an alarm or a change of regime belongs to, if any."""
-    version = item.get("model_version")
-    return ", ".join(filter(None, [item.get("group"), version and f"version {version}"]))
+    words = {"group": "group", "model_version": "version"}
+    return ", ".join(f"{word} {item[key]}" for key, word in words.items() if item.get(key))
 
 
 def title(part: Summary) -> str:
@@ -90,13 +90,6 @@ def worst(summary: Summary, kind: str) -> list[tuple[str, Summary]]:
     return sorted(
         (item for item in summary[kind].items() if item[1][summary["served"]]["labelled"]), key=hope
     )
-
-
-def last_row(summary: Summary, part: Summary) -> int:
-    """Return how far the rows of a part go. The versions of a group share one count."""
-    peers = [each for each in summary["parts"] if all(each[key] == part[key] for key in ("group", "alpha"))]
-    rows = [item.get("cleared") or item["row"] for item in (*part["alarms"], *part["regime_changes"])]
-    return int(max([sum(each["predictions"] for each in peers or [part]), *rows]))
 
 
 def alarms(part: Summary, method: str, end: int) -> list[tuple[int, int]]:
@@ -147,13 +140,12 @@ def headline(summary: Summary) -> str:
 def findings(summary: Summary) -> dict[str, str]:
     """Return what follows the headline, under its headings: the cause if there is one, and what to do."""
     part = ranked(summary)[0]
-    if summary["verdict"] == "unknown":
-        return {"What to do": _awaited(summary)}
     if summary["verdict"] == "failing":
         cause, remedy = _diagnosis(summary, part)
         return {"Likely cause": cause, "What to do": f"{_stopgap(part)}{remedy}"}
     changed = {"What changed": _of(part, shift)} if (shift := _shift(part)) else {}
-    return changed | {"What to do": " ".join(_upkeep(summary, part)) or "Nothing."}
+    steps = _awaited(summary) if summary["verdict"] == "unknown" else " ".join(_upkeep(summary, part))
+    return changed | {"What to do": steps or "Nothing."}
 
 
 def _some(names: Sequence[str]) -> str:

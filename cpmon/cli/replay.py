@@ -57,12 +57,11 @@ def replay(
 
 def present(result: "Replay", as_json: bool, page: Path | None) -> None:
     """Print the summary, and write the report if one is wanted."""
+    from cpmon import report
     from cpmon.cli import terminal
 
-    terminal.show(result.summary, as_json)
+    terminal.show(result, as_json)
     if page:
-        from cpmon import report
-
         report.write(result, page)
         typer.echo(f"The report is in {page}", err=True)
 

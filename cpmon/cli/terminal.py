@@ -15,6 +15,8 @@ from rich.text import Text
 
 from cpmon import story
 from cpmon.errors import CalibrationWarning
+from cpmon.replays import Replay
+from cpmon.report.series import Series, capture
 from cpmon.simulator import Act
 from cpmon.story import Summary, number, percent
 
@@ -63,29 +65,30 @@ def tell_story(acts: Sequence[Act]) -> None:
     _console().print(table, "")
 
 
-def show(summary: Summary, as_json: bool) -> None:
-    """Print a monitor's summary. Its length does not grow with the number of alarms, changes or groups."""
+def show(result: Replay, as_json: bool) -> None:
+    """Print a replay's summary. Its length does not grow with the number of alarms, changes or groups."""
+    summary = result.summary
     if as_json:
         _print_json(summary)
         return
-    console, part = _console(), story.ranked(summary)[0]
+    console = _console()
     verdict = text(f" {summary['verdict'].upper()} ", f"bold reverse {_STYLES[summary['verdict']]}")
     console.print(verdict, text(summary["name"], "bold"))
     console.print(text(story.headline(summary)))
     for warning in summary.get("warnings", ()):
         console.print(text(warning, "bold red"))
 
-    end = story.last_row(summary, part)
-    spells = story.spells(part, end)
-    changes = spells[1:][-SHOWN_CHANGES:]
     tables = [_findings(summary), _methods(summary), _parts(summary)]
     tables += [_slices(summary, "classes"), _slices(summary, "segments")]
-    tables += [_strips(part, spells, end, console.width), _changes(changes, len(spells) - 1)]
+    changes: list[story.Spell] = []
+    for series in capture(result.monitor, 1).drawn:
+        changes = series.spells()[1:]
+        tables += [_strips(series, console.width), _changes(changes)]
     for table in tables:
         if table.row_count:
             console.print("", table)
     console.print("", text(_counts(summary)), sep="\n")
-    for note in (*story.caveats(changes), *summary["notes"]):
+    for note in (*story.caveats(changes[-SHOWN_CHANGES:]), *summary["notes"]):
         console.print(text(note, "dim"))
 
 
@@ -197,10 +200,11 @@ def _slices(summary: Summary, kind: str) -> Table:
     return table
 
 
-def _strips(part: Summary, spells: Sequence[story.Spell], end: int, width: int) -> Table:
+def _strips(series: Series, width: int) -> Table:
     """Draw a part's life as a line for the regime and one for each method's alarms, if anything happened."""
+    part, spells, first, end = series.part, series.spells(), int(series.edges[0]), series.end
     cells = max(min(STRIP, width - max(map(len, part["methods"])) - 4), 10)
-    edges = [end * cell / cells for cell in range(cells + 1)]
+    edges = [first + (end - first) * cell / cells for cell in range(cells + 1)]
 
     def shares(spans: Sequence[tuple[int, int]]) -> list[float]:
         return [
@@ -208,9 +212,9 @@ def _strips(part: Summary, spells: Sequence[story.Spell], end: int, width: int) 
             for left, right in pairwise(edges)
         ]
 
-    table = _table("", f"row 0{f'{end:,}':>{cells - 5}}")
+    table = _table("", (origin := f"row {first:,} ") + f"{end:,}".rjust(cells - len(origin)))
     table.title, table.title_justify = text(story.title(part), "bold") if "retired" in part else None, "left"
-    if not end or not (part["alarms"] or part["regime_changes"]):
+    if not (part["alarms"] or part["regime_changes"]):
         return table
     marks = {spell.regime: "." if spell.regime == "stationary" else spell.regime[0] for spell in spells}
     if marks:
@@ -228,15 +232,17 @@ def _strips(part: Summary, spells: Sequence[story.Spell], end: int, width: int) 
     return table
 
 
-def _changes(shown: Sequence[story.Spell], total: int) -> Table:
+def _changes(changes: Sequence[story.Spell]) -> Table:
     table = _table(">from row", "regime", "method", "evidence")
     for column in table.columns[:2]:
         column.no_wrap = True
-    for spell in shown:
+    for spell in changes[-SHOWN_CHANGES:]:
         gist = spell.change.get("evidence", "").partition(". ")[0].removesuffix(".")
         table.add_row(f"{spell.start:,}", spell.regime, text(spell.method), text(gist))
-    if total > len(shown):
-        table.caption = f"The last {len(shown)} of {total:,} changes; --report and --json have the others."
+    if len(changes) > SHOWN_CHANGES:
+        table.caption = (
+            f"The last {SHOWN_CHANGES} of {len(changes):,} changes; --report and --json have more."
+        )
     return table
 
 

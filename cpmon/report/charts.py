@@ -45,6 +45,7 @@ _STYLE = {
     "axes.facecolor": "none",
     "axes.titlesize": 13,
     "axes.titlelocation": "left",
+    "axes.formatter.limits": (-3, 5),
     "axes.titley": 1.0,
     "axes.grid": True,
     "axes.grid.axis": "y",
@@ -105,7 +106,7 @@ def _panels(series: Series, width: int, heights: list[int], legend: int) -> tupl
         axes = figure.add_axes((_LEFT / width, top / total, 1 - (_LEFT + _RIGHT) / width, height / total))
         axes.set(xlim=(series.edges[0], series.end), xticks=[])
         axes.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
-        axes.yaxis.set_major_formatter(lambda value, _: _brief(value))
+        axes.yaxis.set_offset_position("right")
         panels.append(axes)
 
     span = series.end - series.edges[0]
@@ -118,10 +119,6 @@ def _panels(series: Series, width: int, heights: list[int], legend: int) -> tupl
     labels = [f"{row:,.0f}\n{between.join(series.when(row))}".strip() for row in ticks]
     panels[-1].set_xticks(ticks, [f"row {labels[0]}", *labels[1:]])
     return figure, panels
-
-
-def _brief(value: float) -> str:
-    return ticker.EngFormatter(sep="")(value) if 1e3 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
 def _marker(rows: Floats) -> str:
@@ -165,8 +162,7 @@ def _shade(axes: Axes, series: Series, strong: bool = False) -> list[Patch]:
 
 def _regimes(axes: Axes, series: Series, width: int) -> list[Patch]:
     """Draw the regimes as a ribbon, and name each and its method where there is room."""
-    axes.set_axis_off()
-    axes.set_ylim(0, 1)
+    axes.set(ylim=(0, 1), yticks=[])
     axes.set_title("regime, and the method in use")
     pixels = (width - _LEFT - _RIGHT) / (series.end - series.edges[0])
     for spell in series.spells():

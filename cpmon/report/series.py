@@ -144,8 +144,8 @@ def capture(monitor: Monitor, most: int, wanted: str | None = None) -> Snapshot:
             return Snapshot(summary, [])
         groups, versions = binding.layout.groups, binding.layout.versions
         tracks = {
-            (groups.name(group), versions.name(version), track.alpha): (track, model.last_row)
-            for group, version, model in binding.fleet.models()
+            (groups.name(model.group), versions.name(model.version), track.alpha): (track, model.last_row)
+            for model in binding.fleet.models()
             for track in model.tracks
         }
         parts = sorted(story.ranked(summary), key=lambda part: story.title(part) != wanted)

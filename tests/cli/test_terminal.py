@@ -21,6 +21,14 @@ def test_many_alarms_are_a_count_and_a_strip(cli, monkeypatch):
     assert max(map(len, lines)) <= 80
 
 
+def test_the_strip_of_a_version_spans_its_own_rows(cli):
+    row = np.arange(9000)
+    rows = {"model_version": row // 3000, "lower": 0, "upper": 1, "label": 2 * ((row >= 4500) & (row < 6000))}
+    pl.DataFrame(rows).write_parquet("log.parquet")
+    lines = [line.split() for line in cli("replay", "log.parquet").out.splitlines()]
+    assert lines[lines.index(["row", "3,000", "6,000"]) + 1] == ["logged", "." * 30 + "#" * 30]
+
+
 def test_the_demo_gives_a_cause_a_remedy_its_caveat_once_and_a_report(cli):
     done = cli("demo", "--report", "demo.html")
     words = " ".join(done.out.split())

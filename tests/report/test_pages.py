@@ -144,7 +144,7 @@ def test_a_live_page_opens_each_group(tmp_path, parse, odd_name):
         *_, drawn, other = parse(api.get("/?monitor=m").text).values("href", "a")
         text = parse(api.get(f"/{other}").text).text
     assert drawn == "#part-0"
-    assert "For north, coverage has been failing" in text
+    assert "For group north, coverage has been failing" in text
     assert f"{odd_name}, target 90% Coverage holds" in text
 
 
@@ -163,7 +163,7 @@ def test_ten_million_rows_with_every_list_full_stay_under_6_mb():
             "label": label,
         }
         monitor.record(pl.DataFrame(rows))
-    for *_, model in monitor.bound.fleet.models():
+    for model in monitor.bound.fleet.models():
         # No log makes the detector change its mind this often.
         for row in np.sort(rng.integers(1_250_000, size=1000)).tolist():
             change = {"row": row, "regime": rng.choice([*Regime.__members__]).item(), "method": "split"}

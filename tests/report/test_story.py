@@ -99,16 +99,21 @@ def test_without_a_verdict_it_says_what_is_awaited():
     assert advice() == "Wait for more labels."
 
 
+def test_moved_inputs_are_told_before_any_label_has_come():
+    summary = summary_of(DRIFTING[1000:].drop("label"), warmup=None, calibration=DRIFTING[:1000])
+    assert "x_a is higher" in story.findings(summary)["What changed"]
+
+
 def test_the_worst_group_speaks_for_the_monitor():
     groups = [STEADY.with_columns(site=pl.lit("calm")), DRIFTING.with_columns(site=pl.lit("stormy"))]
     summary = summary_of(pl.concat(groups), by="site", alpha=[0.1, 0.2], method="split")
     assert [story.title(part) for part in story.ranked(summary)] == [
-        "stormy, target 90%",
-        "stormy, target 80%",
-        "calm, target 90%",
-        "calm, target 80%",
+        "group stormy, target 90%",
+        "group stormy, target 80%",
+        "group calm, target 90%",
+        "group calm, target 80%",
     ]
-    assert story.headline(summary).startswith("For stormy, coverage has been failing")
+    assert story.headline(summary).startswith("For group stormy, coverage has been failing")
     assert "more" not in story.headline(summary)
 
 
