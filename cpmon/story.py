@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cpmon.regime.audit import LISTED
-from cpmon.summary import EXPECTED_MISSES
+from cpmon.summary.part import EXPECTED_MISSES
 
 Summary = Mapping[str, Any]
 
