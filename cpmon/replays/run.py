@@ -124,13 +124,16 @@ class Run(Stateful):
         return rows.drop(FINGERPRINT)
 
     def step(self, frame: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame:
-        """Replay rows and labels that a stream brought together, however old. No label is held back."""
-        self._latest, self.labels = -np.inf, Labels(np.zeros((VALUES, 0)))
-        self.expect_labels([labels])
+        """Replay one group's rows and labels that a stream brought together, each at its time, however old.
+
+        Labels of one time keep their order, and none is held back for a later step.
+        """
+        self._latest = -np.inf
         fields, ids = self._in_order(*self._read(frame))
-        self._hold_strangers(fields)
+        lone = self.monitor.bound.layout.read_labels(labels)
+        lone = lone[:, given_labels(lone)]
+        self._feeder(NONE).hold(lone, np.zeros(lone.shape[1], np.int64), lone[LABEL_TIME])
         rows = self._replay(fields, ids, False, lambda _: None)
-        self.labels.matched[:] = True
         self.finish()
         return rows
 
