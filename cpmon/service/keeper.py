@@ -4,6 +4,7 @@ Batches wait in a queue and are applied in turns, each of which ends in one tran
 batch, by reply or by summary, before it is on disk. If it cannot get there, the monitor is read back.
 """
 
+import math
 import threading
 import time
 import zlib
@@ -27,6 +28,8 @@ BACKLOG = 4
 """A monitor's queue holds this many bodies of the largest size."""
 FRESH = 0.1
 """Seconds by which the summary of a monitor that is never idle may trail the start of its turn."""
+IDLE = 1.0
+"""Seconds without a turn after which a monitor frees its working memory."""
 JOURNAL_SPEED = 32 * 2**20
 """Bytes of journal that count as a second of replay. This bounds the journal's size too."""
 
@@ -47,6 +50,7 @@ class Keeper:
         self.busy = False
         """Whether a turn is under way or due."""
         self._complaint = ""
+        self._rests_at = math.inf
         self._monitor: Monitor | None = None
         self._summary, self._summarised, self._stale = self._whole().status(), time.monotonic(), False
 
@@ -84,6 +88,17 @@ class Keeper:
                 self.saved = self._store.compact(self.saved, self.settings, self._whole().save)
             self.debt = 0.0
 
+    def rest(self) -> None:
+        if time.monotonic() > self._rests_at and self._lock.acquire(blocking=False):
+            try:
+                self._rests_at = math.inf
+                if self._monitor:
+                    self._monitor.rest()
+            except Exception as error:
+                self._complain(error)
+            finally:
+                self._lock.release()
+
     def adjust(self, keys: set[str]) -> None:
         """Apply the present values of these settings to the resumed monitor, or raise `InputError`."""
         wanted = Monitor(self.name, **self.settings).config
@@ -110,6 +125,7 @@ class Keeper:
                 start = time.thread_time()
                 batches.repeat(monitor, entry)
                 debt += _debt(start, entry)
+            monitor.rest()
             self._monitor, self.debt = monitor, debt
         return self._monitor
 
@@ -140,6 +156,7 @@ class Keeper:
             except Exception as error:
                 outcomes = [error] * len(turn)
                 self._complain(error)
+            self._rests_at = time.monotonic() + IDLE
         for (_, future), outcome in zip(turn, outcomes, strict=True):
             if isinstance(outcome, Exception):
                 future.set_exception(outcome)

@@ -9,7 +9,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Self
 
-from cpmon.errors import InputError, Result
+from cpmon.errors import CpmonError, InputError, Result
 from cpmon.monitor import Monitor
 from cpmon.service.batches import Batch
 from cpmon.service.keeper import Keeper
@@ -93,12 +93,13 @@ class Roster:
             try:
                 self._keepers[name] = self._resumed(name, saved)
             except Exception as error:
+                cause = str(error) if isinstance(error, CpmonError | OSError) else repr(error)
                 if not any(name == pattern or fnmatchcase(name, pattern) for pattern in reset):
                     raise StateError(
-                        f"monitor {name!r} cannot be resumed: {error}. Nothing was changed. "
+                        f"monitor {name!r} cannot be resumed: {cause}. Nothing was changed. "
                         "To give up its state and start it afresh, pass its name to --reset"
                     ) from error
-                log.warning("Monitor %r starts afresh: %s", name, error)
+                log.warning("Monitor %r starts afresh: %s", name, cause)
                 lost.append(saved)
 
         self.store.open_for_writing()
@@ -151,10 +152,12 @@ class Roster:
         return keeper
 
     def _keep_up(self) -> None:
-        """While a restart would replay too much, take a snapshot of the monitor with most to replay."""
+        """Let idle monitors rest. While a restart would replay too much, save the one with most to replay."""
         pause = UPKEEP
         while not self._closing.wait(pause):
             keepers, pause = list(self._keepers.copy().values()), UPKEEP
+            for keeper in keepers:
+                keeper.rest()
             if sum(keeper.debt for keeper in keepers) > self.settings.limits.replay_seconds:
                 worst = max(keepers, key=lambda keeper: keeper.debt)
                 pause = 0 if self._snapshot(worst) else UPKEEP_AFTER_FAILURE

@@ -115,6 +115,14 @@ def test_the_journal_is_compacted_as_it_grows(tmp_path):
     assert [path.name for path in tmp_path.glob("*.npz")] == ["monitor-1-3.npz"]
 
 
+def test_an_idle_monitor_rests(tmp_path, monkeypatch):
+    rested = []
+    with Roster(tmp_path, SPLIT) as roster:
+        send(roster, "record", [{"prediction": 0}])
+        monkeypatch.setattr(cpmon.Monitor, "rest", lambda monitor: rested.append(monitor.name))
+        assert until(lambda: rested) == ["m"]
+
+
 def test_a_snapshot_that_was_cut_short_is_ignored(state):
     (state / "monitor-1-2.npz").write_bytes(b"PK")
     roster = Roster(state, SPLIT)
