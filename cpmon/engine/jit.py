@@ -1,5 +1,6 @@
 """The decorators and array types of compiled scans."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -15,12 +16,20 @@ Array: TypeAlias = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def _compiled(function: Function, **options: Any) -> Function:
+    dispatcher = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+    # numba caches beside the source, or else in the user's cache folder. With neither, each process compiles.
+    with contextlib.suppress(RuntimeError):
+        dispatcher.enable_caching()
+    return cast(Function, dispatcher)
+
+
 def kernel(function: Function) -> Function:
     """Compile a function on first use, and cache the result on disk.
 
     Division by zero gives infinity or NaN, as in NumPy.
     """
-    return cast(Function, numba.njit(cache=True, error_model="numpy", _nrt=True)(function))
+    return _compiled(function, _nrt=True)
 
 
 def scan(function: Function) -> Function:
@@ -28,12 +37,12 @@ def scan(function: Function) -> Function:
 
     Its caller allocates the outputs. That halves the cost of a call, and of a helper that takes arrays.
     """
-    return cast(Function, numba.njit(cache=True, error_model="numpy", _nrt=False)(function))
+    return _compiled(function, _nrt=False)
 
 
 def inline(function: Function) -> Function:
     """Compile a small helper into each kernel that calls it, which saves passing its arrays."""
-    return cast(Function, numba.njit(cache=True, error_model="numpy", inline="always")(function))
+    return _compiled(function, inline="always")
 
 
 def reduction(function: Function) -> Function:
@@ -41,4 +50,4 @@ def reduction(function: Function) -> Function:
 
     The order depends on the length alone, so equal inputs still give equal bits.
     """
-    return cast(Function, numba.njit(cache=True, error_model="numpy", fastmath={"reassoc"})(function))
+    return _compiled(function, fastmath={"reassoc"})
