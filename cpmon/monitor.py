@@ -10,23 +10,23 @@ import numpy as np
 import polars as pl
 
 from cpmon import archive, summary
-from cpmon.binding import Binding
 from cpmon.catalogue import Catalogue
 from cpmon.config import ADJUSTABLE, configure
 from cpmon.engine.events import KIND, LABEL, OWN_LABEL, Outcome, gather, given_labels, with_own_labels
 from cpmon.engine.jit import Floats
 from cpmon.engine.records import MAX_WAITING
 from cpmon.errors import CalibrationWarning, InputError
-from cpmon.fleet import Fed
 from cpmon.kinds import Plugin
 from cpmon.logs import cells
 from cpmon.logs.columns import ID_SEPARATOR, Header, joined_id
 from cpmon.logs.single import UNUSUAL
 from cpmon.logs.tables import Rows, to_frame
+from cpmon.pipeline.binding import Binding
+from cpmon.pipeline.fleet import Fed
+from cpmon.pipeline.tape import Tape
 from cpmon.recipe import check
 from cpmon.results import Prediction, Receipt, identity
 from cpmon.summary import notes
-from cpmon.tape import Tape
 
 CELLS_AT_ONCE = 2**22
 """Labels enter in steps of about this many cells, since each stands for a whole row inside."""

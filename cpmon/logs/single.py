@@ -40,7 +40,7 @@ def _category(value: Any) -> float:
 
 
 def _key(name: Any) -> tuple[float, float]:
-    if type(name) is str and (text := name.strip().encode()):
+    if type(name) in (str, int) and (text := str(name).strip().encode()):
         return key_of(text, 0, len(text))
     if type(name) is tuple:
         parts = [as_text(part) for part in name]

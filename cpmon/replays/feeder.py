@@ -23,10 +23,10 @@ from cpmon.engine.quantiles import scores_needed
 from cpmon.engine.records import REMEMBERED
 from cpmon.engine.state import Stateful
 from cpmon.monitor import Monitor
+from cpmon.pipeline.sample import Quota
 from cpmon.regime.audit import CELLS
 from cpmon.replays import schedule
 from cpmon.replays.labels import Labels
-from cpmon.sample import Quota
 
 EVENTS_AT_ONCE, CELLS_AT_ONCE = 2**14, 2**21
 
@@ -175,6 +175,8 @@ class Feeder(Stateful):
         if self.warming:
             self.quota.count(stamps[labelled])
             return len(stamps)
+        if wanted is None and not last:
+            return 0  # labels are scarce so far, so the monitor warms up from them as they come
         if wanted is None or (last and not self.warmed and 2 * wanted > len(labelled)):
             wanted = max(
                 len(labelled) // 4, min(scores_needed(Fraction(repr(self._alpha))), len(labelled) // 2)

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from cpmon import archive
+from cpmon.engine.events import VALUES
 from cpmon.errors import InputError
 from cpmon.logs.columns import Header
 from cpmon.logs.files import Reader
@@ -18,7 +19,9 @@ from cpmon.replays.run import Run
 from cpmon.replays.schedule import Delay
 
 CHUNK = 2**22
-"""Chunks are gathered up to about this many cells. A log that is no larger is seen whole."""
+"""The first chunk has about this many cells. A log that is no larger is seen whole, which may shorten its warm-up."""
+_LATER, _GROUPED = 2**20, 16
+"""Later chunks have so many, to stay in the processor's cache. With groups, all are so many times larger."""
 
 Progress = Callable[[int, int], None]
 
@@ -85,7 +88,7 @@ class Replayer:
                 progress(done, total)
 
         frames = (frame for part in parts for frame in self._reader().predictions(part))
-        for frame, last in _chunks(frames, whole):
+        for frame, last in _chunks(frames, whole, self.monitor.config.by is not None):
             if not (len(frame) or (folder and folder.saved and frame.width)):
                 raise InputError("the log has no rows")
             self._check(frame)
@@ -172,14 +175,14 @@ def even(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         yield pl.concat(gathered)
 
 
-def _chunks(frames: Iterable[pl.DataFrame], whole: bool) -> Iterator[tuple[pl.DataFrame, bool]]:
-    """Gather small chunks, or all of them. Yields each with whether it is the last."""
-    gathered: list[pl.DataFrame] = []
-    cells = 0
+def _chunks(frames: Iterable[pl.DataFrame], whole: bool, grouped: bool) -> Iterator[tuple[pl.DataFrame, bool]]:
+    """Cut frames anew, wherever they were cut before. Yields each chunk with whether it is the last."""
+    gathered, rows, cells = [], 0, CHUNK * _GROUPED if grouped else CHUNK
     for frame in frames:
-        if cells >= CHUNK and len(frame) and not whole:
-            yield pl.concat(gathered), False
-            gathered, cells = [], 0
         gathered.append(frame)
-        cells += len(frame) * frame.width
+        rows += len(frame)
+        while not whole and rows > (size := -(-cells // (frame.width + VALUES))):
+            joined = pl.concat(gathered)
+            yield joined[:size], False
+            gathered, rows, cells = [joined[size:]], rows - size, cells if grouped else min(cells, _LATER)
     yield pl.concat(gathered) if gathered else pl.DataFrame(), True

@@ -8,11 +8,11 @@ import numpy as np
 
 from cpmon import story
 from cpmon.engine.jit import Array, Floats
-from cpmon.forecaster import Forecaster
 from cpmon.monitor import Monitor
+from cpmon.pipeline.forecaster import Forecaster
+from cpmon.pipeline.track import Track
 from cpmon.regime.audit import BASELINE, OWN, SERVED_ALREADY
 from cpmon.story import Summary
-from cpmon.track import Track
 
 MISSES = 50
 """A rolling window holds enough labels for this many misses at the target, or else an eighth of all."""

@@ -14,10 +14,10 @@ from cpmon.config import Config
 from cpmon.logs.columns import Header
 from cpmon.logs.tables import to_frame
 from cpmon.monitor import Monitor
+from cpmon.pipeline.tape import Tape
 from cpmon.service.problems import Refusal
 from cpmon.service.settings import Limits
 from cpmon.service.store import Entry
-from cpmon.tape import Tape
 
 Kind = Literal["calibrate", "predict", "record", "labels"]
 Rows = pl.DataFrame | dict[str, Any]

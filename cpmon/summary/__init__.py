@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from cpmon import tally
-from cpmon.binding import Binding
 from cpmon.config import Config
-from cpmon.fleet import Fleet
+from cpmon.pipeline import tally
+from cpmon.pipeline.binding import Binding
+from cpmon.pipeline.fleet import Fleet
+from cpmon.pipeline.tally import Tally
 from cpmon.regime.audit import LISTED
 from cpmon.results import rejections
 from cpmon.summary import notes
 from cpmon.summary.figures import Summary, blank, headline, of_methods, of_slices
 from cpmon.summary.part import of_track
-from cpmon.tally import Tally
 
 __all__ = ["Summary", "summarise"]
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from cpmon.config import Config
 from cpmon.logs.layout import Layout
+from cpmon.pipeline.tally import Tally
 from cpmon.regime.alarms import with_odds
 from cpmon.regime.audit import BASELINE, OWN, SERVED_ALREADY
-from cpmon.tally import Tally
 
 OVERFLOW = "(other)"
 """The name of the segments past the cap."""

@@ -7,17 +7,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from cpmon import tally
 from cpmon.config import Config
 from cpmon.engine.picking import PICKED
 from cpmon.errors import PluginError
-from cpmon.forecaster import Forecaster, WarmUp
 from cpmon.kinds import Regime
 from cpmon.logs.layout import Layout
+from cpmon.pipeline import tally
+from cpmon.pipeline.forecaster import Forecaster, WarmUp
+from cpmon.pipeline.track import Track
 from cpmon.regime.alarms import ODDS, with_odds
 from cpmon.regime.audit import blind
 from cpmon.summary.figures import Summary, blank, headline, method_names, of_methods, of_slices
-from cpmon.track import Track
 
 EXPECTED_MISSES = 5
 """The verdict is `unknown` until a healthy method would have missed this many labels."""

@@ -166,7 +166,9 @@ def split(times):
 
 def mapie_split(times):
     x, y = arrays(MILLION)
-    peer = SplitConformalRegressor(Identity().fit(), confidence_level=0.9).conformalize(x[:WINDOW], y[:WINDOW])
+    peer = SplitConformalRegressor(Identity().fit(), confidence_level=0.9).conformalize(
+        x[:WINDOW], y[:WINDOW]
+    )
     with timed(times, MILLION):
         peer.predict_interval(x[WINDOW:])
 

@@ -31,7 +31,11 @@ def regression(rows=ROWS, features=16, changes=0):
     rng = np.random.default_rng(rows)
     phase = np.arange(rows) * changes // rows % 4
     x = rng.normal(size=(max(features, 2), rows)).astype(np.float32) + (phase == 1)
-    error = np.exp(0.3 * x[1]) * rng.normal(size=rows) + 2 * (phase == 3) + 20 * (phase == 2) * (rng.random(rows) < 0.06)
+    error = (
+        np.exp(0.3 * x[1]) * rng.normal(size=rows)
+        + 2 * (phase == 3)
+        + 20 * (phase == 2) * (rng.random(rows) < 0.06)
+    )
     columns = {"prediction": x[0], "label": x[0] + error, "scale": 1.0, "noised_prediction": x[0] + 0.01}
     return pl.DataFrame({f"x_{j}": x[j] for j in range(features)}).with_columns(**columns)
 
@@ -40,7 +44,9 @@ def classification(classes, rows=ROWS):
     rng = np.random.default_rng(classes)
     chances = rng.dirichlet(np.full(classes, 2 / classes), rows)
     label = (chances.cumsum(axis=1) < rng.random((rows, 1))).sum(axis=1)
-    return pl.DataFrame(chances, [f"p_{k}" for k in range(classes)]).with_columns(label=label, x_0=rng.normal(size=rows))
+    return pl.DataFrame(chances, [f"p_{k}" for k in range(classes)]).with_columns(
+        label=label, x_0=rng.normal(size=rows)
+    )
 
 
 def seconds(work):
@@ -60,7 +66,10 @@ def one_by_one(log, **settings):
     """Return microseconds for a prediction and its label."""
     warmup = settings.pop("warmup", 1000)
     settings.pop("label_delay", None)
-    monitor, live = cpmon.Monitor(**settings), log[warmup : warmup + 2100].drop("id", strict=False).with_row_index("id")
+    monitor, live = (
+        cpmon.Monitor(**settings),
+        log[warmup : warmup + 2100].drop("id", strict=False).with_row_index("id"),
+    )
     monitor.calibrate(log[:warmup])
     events = list(zip(live.drop("label").to_dicts(), live["label"], strict=True))
 
@@ -78,27 +87,42 @@ def table(cases):
     print("\n| Case | Replay, µs a row | Against `aci` | One by one, µs |\n|---|--:|--:|--:|")
     for name, log, settings in cases:
         bulk = replayed(log, **settings)
-        print(f"| {name} | {bulk:.3g} | {bulk / plain:.2g}× | {one_by_one(log, **settings):.0f} |", flush=True)
+        print(
+            f"| {name} | {bulk:.3g} | {bulk / plain:.2g}× | {one_by_one(log, **settings):.0f} |", flush=True
+        )
 
 
 def methods():
     log, classes = regression(), classification(10)
     named = ["split", "aci", "dtaci", "nexcp", "pid", "lp_robust", "weighted", "weighted+aci", "auto"]
     rng = np.random.default_rng(0)
-    pool = log.with_columns(pool_index=rng.integers(0, 50, ROWS), policy=np.arange(ROWS) >= 1000).cast({"policy": int})
+    pool = log.with_columns(pool_index=rng.integers(0, 50, ROWS), policy=np.arange(ROWS) >= 1000).cast(
+        {"policy": int}
+    )
     policies = {"method": "known_acquisition", "options": {"policies": rng.uniform(1, 2, (2, 50))}}
     bounds = log.with_columns(lower=pl.col("prediction") - 1, upper=pl.col("prediction") + 1)
     table(
         [(f"`{name}`", log, {"method": name}) for name in named]
-        + [("`rscp`", log, {"method": "rscp", "options": {"delta": 0.1}}), ("`known_acquisition`", pool[:20_000], policies)]
-        + [(f"`aci`, `{score}`", bounds, {"method": "aci", "score": score}) for score in ("cqr", "normalized", "relative")]
-        + [(f"`aci`, `{s}`, 10 classes", classes, {"method": "aci", "score": s}) for s in ("lac", "aps", "raps", "saps")]
+        + [
+            ("`rscp`", log, {"method": "rscp", "options": {"delta": 0.1}}),
+            ("`known_acquisition`", pool[:20_000], policies),
+        ]
+        + [
+            (f"`aci`, `{score}`", bounds, {"method": "aci", "score": score})
+            for score in ("cqr", "normalized", "relative")
+        ]
+        + [
+            (f"`aci`, `{s}`, 10 classes", classes, {"method": "aci", "score": s})
+            for s in ("lac", "aps", "raps", "saps")
+        ]
     )
 
 
 def shapes():
     log, index = regression(), pl.int_range(ROWS)
-    timed = log.with_columns(timestamp=1.7e9 + index, label_timestamp=1.7e9 + index + 600 * pl.col("label").abs())
+    timed = log.with_columns(
+        timestamp=1.7e9 + index, label_timestamp=1.7e9 + index + 600 * pl.col("label").abs()
+    )
     table(
         [
             ("`auto`, 1 feature", regression(features=1), {}),
@@ -116,8 +140,16 @@ def shapes():
             ("`auto`, 20 groups", log.with_columns(shop=index % 20), {"by": "shop", "warmup": 100}),
             ("`aci`, text ids", log.with_columns(id="order-" + index.hash().cast(str)), {"method": "aci"}),
             ("`aci`, window 100", log, {"method": "aci", "options": {"window": 100}}),
-            ("`aci`, window 100,000", log, {"method": "aci", "options": {"window": 100_000}, "warmup": 100_000}),
-            ("`aci`, per 20 segments", log.with_columns(shop=index % 20), {"method": "aci", "segment": "shop", "calibrate_per": "segment"}),
+            (
+                "`aci`, window 100,000",
+                log,
+                {"method": "aci", "options": {"window": 100_000}, "warmup": 100_000},
+            ),
+            (
+                "`aci`, per 20 segments",
+                log.with_columns(shop=index % 20),
+                {"method": "aci", "segment": "shop", "calibrate_per": "segment"},
+            ),
         ]
     )
 
@@ -126,22 +158,29 @@ def files():
     print("\n| Format | Read and replayed, µs a row |\n|---|--:|")
     log, made = regression().with_row_index("id"), logger_traffic.requests(20_000)
     with tempfile.TemporaryDirectory() as folder:
-        for name, write in (("parquet", log.write_parquet), ("csv", log.write_csv), ("jsonl", log.write_ndjson)):
+        for name, write in (
+            ("parquet", log.write_parquet),
+            ("csv", log.write_csv),
+            ("jsonl", log.write_ndjson),
+        ):
             write(path := Path(folder, f"log.{name}"))
             spent = seconds(lambda path=path: cpmon.replay(path, method="aci"))
             print(f"| {name}, 21 columns | {spent / ROWS * 1e6:.3g} |", flush=True)
-        logger_traffic.write(labels := Path(folder, "labels.jsonl"), [*logger_traffic.table(made)])
+        labels = pl.DataFrame(logger_traffic.table(made)).select("id", "label")
+        mapping = {"labels": labels, "prediction": "point", "reading": {"inputs": "a,b"}, "method": "aci"}
         for writer in logger_traffic.WRITERS:
             logger_traffic.write(path := Path(folder, "log.jsonl"), logger_traffic.records(writer, made))
             start, name = time.process_time(), logger_traffic.format_of(writer)
-            rows = cpmon.replay(path, format=name, **MAPPING).summary["predictions"]
+            rows = cpmon.replay(path, format=name, **mapping).summary["predictions"]
             print(f"| {writer.__name__} | {(time.process_time() - start) / rows * 1e6:.3g} |", flush=True)
 
 
 def command(*words, **environment):
     """Return the CPU seconds and the peak megabytes of one run."""
     line = [sys.executable, "-m", "cpmon", *map(str, words)]
-    process = subprocess.Popen(line, env=os.environ | environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        line, env=os.environ | environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000
@@ -161,7 +200,9 @@ def start():
     print("\n| Start | Seconds |\n|---|--:|")
     with tempfile.TemporaryDirectory() as folder:
         regression(3000).write_csv(path := Path(folder, "small.csv"))
-        for name, words in [("`cpmon --help`", ["--help"])] + [(f"A small replay, {run}", ["replay", path]) for run in ("first run", "then")]:
+        for name, words in [("`cpmon --help`", ["--help"])] + [
+            (f"A small replay, {run}", ["replay", path]) for run in ("first run", "then")
+        ]:
             print(f"| {name} | {command(*words, NUMBA_CACHE_DIR=folder)[0]:.2f} |", flush=True)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from cpmon.engine.jit import Floats
 from cpmon.errors import PluginError
-from cpmon.fleet import Fed
+from cpmon.pipeline.fleet import Fed
 
 LENGTH = 16
 """So many labels can wait. They enter with the next call of any other kind, as one block with its events."""

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from cpmon.engine.events import KIND, PREDICTION, Outcome
 from cpmon.engine.jit import Floats, Ints
 from cpmon.engine.state import Stateful
+from cpmon.pipeline.tape import Tape
+from cpmon.pipeline.track import Attempt, Track
 from cpmon.regime import history
 from cpmon.regime.audit import NO_SETS
-from cpmon.tape import Tape
-from cpmon.track import Attempt, Track
 
 
 class Model(Stateful):

@@ -5,7 +5,7 @@ from typing import Any
 from cpmon.engine.block import Block
 from cpmon.engine.jit import Array
 from cpmon.engine.state import duplicate
-from cpmon.forecaster import Forecaster, WarmUp
+from cpmon.pipeline.forecaster import Forecaster, WarmUp
 
 JOURNAL = 512
 """A copy serves for this many events."""

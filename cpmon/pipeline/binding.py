@@ -8,14 +8,14 @@ import polars as pl
 from cpmon.catalogue import Catalogue
 from cpmon.config import Config
 from cpmon.engine.state import Stateful
-from cpmon.fleet import Fleet
-from cpmon.forecaster import WarmUp
 from cpmon.kinds import Schema
 from cpmon.logs.classes import Classes
 from cpmon.logs.columns import Header, discover
 from cpmon.logs.layout import Layout
 from cpmon.logs.single import SingleRows
-from cpmon.queue import Queue
+from cpmon.pipeline.fleet import Fleet
+from cpmon.pipeline.forecaster import WarmUp
+from cpmon.pipeline.queue import Queue
 from cpmon.recipe import Recipe
 from cpmon.results import Results
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from cpmon.engine.events import FAULT, GROUP, KEY, KIND, LONE_LABEL, OWN_LABEL, PREDICTION, VERSION, Outcome
 from cpmon.engine.jit import Bools, Floats, Ints, scan
-from cpmon.model import Model
-from cpmon.tape import Tape
+from cpmon.pipeline.model import Model
+from cpmon.pipeline.tape import Tape
 
 NONE = 0
 """The code of the group or version of a row that names none."""

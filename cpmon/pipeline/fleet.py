@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from cpmon import routing, tally
 from cpmon.engine.events import KIND, PREDICTION
 from cpmon.engine.jit import Floats, Ints
 from cpmon.engine.state import Stateful
 from cpmon.logs.layout import Layout
-from cpmon.model import Model
+from cpmon.pipeline import routing, tally
+from cpmon.pipeline.model import Model
+from cpmon.pipeline.routing import NONE, Routed
+from cpmon.pipeline.tape import Tape
+from cpmon.pipeline.track import DAY, Track
 from cpmon.recipe import Recipe
 from cpmon.regime.audit import CELLS
-from cpmon.routing import NONE, Routed
-from cpmon.tape import Tape
-from cpmon.track import DAY, Track
 
 IDLE_ROWS = 10_000
 """A version retires when others have made this many predictions since its last, over a day if rows have times."""

@@ -1,0 +1,1 @@
+"""From events to answers: a monitor's tracks, and the plugins that run on them."""
