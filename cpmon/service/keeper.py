@@ -82,11 +82,20 @@ class Keeper:
             return reader(self._whole())
 
     def snapshot(self) -> None:
+        """Replace the journal with a snapshot. Turns go on while the disk takes it. One caller at a time."""
         with self._lock:
             self._summarise()
-            if self.saved:
-                self.saved = self._store.compact(self.saved, self.settings, self._whole().save)
-            self.debt = 0.0
+            if (before := self.saved) is None:
+                self.debt = 0.0
+                return
+            after = Saved(before.id, self.settings, before.snapshot + 1)
+            last, paid = self._store.draft(after, self._whole().save), self.debt
+        self._store.sync(after)
+        with self._lock:
+            if still_there := self.saved == before:
+                self._store.adopt(after, last)
+                self.saved, self.debt = after, max(self.debt - paid, 0.0)
+        self._store.snapshot_of(before if still_there else after).unlink(missing_ok=True)
 
     def rest(self) -> None:
         if time.monotonic() > self._rests_at and self._lock.acquire(blocking=False):

@@ -13,7 +13,7 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from cpmon.service.problems import StateError, Unavailable
 
@@ -207,25 +207,33 @@ class Store:
             mark.write(number.to_bytes(8))
         return monitor
 
-    def compact(self, saved: Saved, settings: dict[str, Any], write: Callable[[Any], None]) -> Saved:
-        """Replace a monitor's journal with the snapshot that `write` puts in a file."""
-        after = Saved(saved.id, settings, saved.snapshot + 1)
-        path = self.snapshot_of(after)
-        try:
-            with path.open("wb") as file:
-                write(file)
-                file.flush()
-                os.fsync(file.fileno())
+    def draft(self, after: Saved, write: Callable[[Any], None]) -> int:
+        """Have `write` fill a new snapshot, and return the number of the last entry that it holds."""
+        with self._snapshot(after, "wb") as file:
+            write(file)
+        with self._reading():
+            return int(self._db.execute("SELECT coalesce(max(number), 0) FROM journal").fetchone()[0])
+
+    def sync(self, after: Saved) -> None:
+        with self._snapshot(after, "r+b") as file:
+            os.fsync(file.fileno())
             sync_folder(self.folder)
-        except OSError as error:
-            path.unlink(missing_ok=True)
-            raise Unavailable(f"a snapshot cannot be written: {error.strerror}") from error
+
+    def adopt(self, after: Saved, last: int) -> None:
+        """Put a synced snapshot in the place of the monitor's journal, up to the entry `last`."""
         with self._writing() as db:
             query = "UPDATE monitors SET settings = ?, snapshot = ? WHERE id = ?"
-            db.execute(query, (_text(settings), after.snapshot, saved.id))
-            db.execute("DELETE FROM journal WHERE monitor = ?", (saved.id,))
-        self.snapshot_of(saved).unlink(missing_ok=True)
-        return after
+            db.execute(query, (_text(after.settings), after.snapshot, after.id))
+            db.execute("DELETE FROM journal WHERE monitor = ? AND number <= ?", (after.id, last))
+
+    @contextlib.contextmanager
+    def _snapshot(self, after: Saved, mode: str) -> Iterator[IO[bytes]]:
+        try:
+            with self.snapshot_of(after).open(mode) as file:
+                yield file
+        except OSError as error:
+            self.snapshot_of(after).unlink(missing_ok=True)
+            raise Unavailable(f"a snapshot cannot be written: {error.strerror}") from error
 
     def delete(self, saved: Saved) -> None:
         with self._writing() as db:

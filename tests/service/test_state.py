@@ -115,6 +115,22 @@ def test_the_journal_is_compacted_as_it_grows(tmp_path):
     assert [path.name for path in tmp_path.glob("*.npz")] == ["monitor-1-3.npz"]
 
 
+@pytest.mark.parametrize("deleted", [False, True])
+def test_what_happens_while_a_snapshot_is_synced_is_kept(state, monkeypatch, deleted):
+    def meanwhile(after):
+        if deleted:
+            roster.delete("m")
+        send(roster, "record", [{"id": "new", "prediction": 0}])
+
+    roster = Roster(state, SPLIT)
+    monkeypatch.setattr(roster.store, "sync", meanwhile)
+    roster._keepers["m"].snapshot()
+    crash(roster)
+    assert [path.name for path in state.glob("*.npz")] == ([] if deleted else ["monitor-1-2.npz"])
+    with Roster(state, SPLIT) as roster:
+        assert [roster.summary("m")[key] for key in ("pending", "repeats")] == [1 if deleted else 501, 0]
+
+
 def test_an_idle_monitor_rests(tmp_path, monkeypatch):
     rested = []
     with Roster(tmp_path, SPLIT) as roster:
