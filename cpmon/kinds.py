@@ -106,6 +106,9 @@ class Plugin(Stateful):
     name: ClassVar[str]
     Options: ClassVar[type[Options]] = Options
     tasks: ClassVar[tuple[Task, ...]] = ("regression", "classification")
+    reliable: ClassVar[bool] = False
+    """Whether it never raises once calibrated. If all of a monitor's plugins say so, single events go faster:
+    no copy is kept to undo them from, and candidates that are not picked take them later, many at a time."""
     period: int | None = None
     """If set, a block starts wherever `block.start` would be a multiple of it: the place to refit."""
 
@@ -167,8 +170,6 @@ class Method(Plugin):
 
     Options: ClassVar[type[Options]] = MethodOptions
     guarantee: ClassVar[Guarantee] = Guarantee("None is stated.", "")
-    may_lag: ClassVar[bool] = False
-    """Whether small blocks may be saved up while a policy picks another method. Its hooks must then never raise."""
 
     @classmethod
     def score_name(cls, options: Any) -> str | None:

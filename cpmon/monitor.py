@@ -13,7 +13,7 @@ from cpmon import archive, summary
 from cpmon.catalogue import Catalogue
 from cpmon.config import ADJUSTABLE, configure
 from cpmon.engine.events import KIND, LABEL, OWN_LABEL, Outcome, gather, given_labels, with_own_labels
-from cpmon.engine.jit import Floats
+from cpmon.engine.jit import Floats, Ints
 from cpmon.engine.records import MAX_WAITING
 from cpmon.errors import CalibrationWarning, InputError
 from cpmon.kinds import Plugin
@@ -25,11 +25,12 @@ from cpmon.pipeline.binding import Binding
 from cpmon.pipeline.fleet import Fed
 from cpmon.pipeline.tape import Tape
 from cpmon.recipe import check
+from cpmon.regime.audit import CELLS
 from cpmon.results import Prediction, Receipt, identity
 from cpmon.summary import notes
 
-CELLS_AT_ONCE = 2**22
-"""Labels enter in steps of about this many cells, since each stands for a whole row inside."""
+CELLS_AT_ONCE = 2**18
+"""Large calls enter in steps of about this many cells."""
 _NOTHING = Receipt(0, 0, {})
 
 
@@ -90,7 +91,7 @@ class Monitor:
         with self._lock:
             if not len(frame) and (self.binding is None or not frame.width):
                 return ids.with_columns(**dict.fromkeys(("threshold", "method", "regime")))
-            answers = self.feed(with_own_labels(self.read(frame)))[0]
+            answers = self._feed_rows(self.read(frame))[0]
             self.serves |= len(frame) > 0
             return self.bound.results.frame(ids, answers)
 
@@ -100,10 +101,8 @@ class Monitor:
         if not len(frame):
             return _NOTHING
         with self._lock:
-            events = with_own_labels(self.read(frame))
-            return self.bound.results.receipt(
-                self.feed(events)[1][events[:, KIND] != OWN_LABEL, 0], len(frame)
-            )
+            outcomes = self._feed_rows(self.read(frame))[1]
+            return self.bound.results.receipt(outcomes, len(frame))
 
     def observe(self, labels: Rows) -> Receipt:
         """Take in labels, as rows of id and label, in any order and at any delay. A null label is passed over."""
@@ -123,12 +122,13 @@ class Monitor:
         """As `predict`, for one row, with the result columns as attributes."""
         with self._lock:
             try:
-                name, event = self.binding.single.prediction(row)  # type: ignore[union-attr]
+                binding: Binding = self.binding  # type: ignore[assignment]
+                name, event = binding.single.prediction(row)
             except UNUSUAL:
                 frame = _frame([row.to_dict() if hasattr(row, "to_dict") else row])
-                event = self.read(frame)[:, 0].tolist()
+                event, binding = self.read(frame)[:, 0].tolist(), self.bound
                 name = identity(frame, Header(frame.columns, self.config))["id"][0]
-            binding, label = self.bound, event[LABEL]
+            label = event[LABEL]
             if binding.queue.suspect:
                 self._flush()
             if label != label:
@@ -136,18 +136,21 @@ class Monitor:
             else:
                 answers = binding.queue.send(self._enter, event, [OWN_LABEL, *event[1:]])[0]
             self.serves = True
-            return binding.results.one(name, answers)
+            return (
+                binding.results.one(name, answers[0])
+                if len(answers) == 1
+                else binding.results.nested(name, answers)
+            )
 
     def observe_one(self, id: Any, label: Any) -> None:
         """As `observe`, for one label. An id of several columns is a tuple."""
         with self._lock:
             try:
-                event = self.binding.single.label(id, label)  # type: ignore[union-attr]
+                event, queue = self.binding.single.label(id, label), self.binding.queue  # type: ignore[union-attr]
             except UNUSUAL:
                 parts = zip(self.config.id, id if isinstance(id, tuple) else [id], strict=False)
                 self.observe([{**dict(parts), self.config.label: label}])
                 return
-            queue = self.bound.queue
             if queue.suspect:
                 self._flush()
             if event[LABEL] == event[LABEL] and (queue.put(event) or self.clock is not None):
@@ -247,7 +250,7 @@ class Monitor:
         if not self.bound.layout.forecasts:
             return Receipt(fields.shape[1], 0, {})
         self._flush()
-        events, self._unchecked = with_own_labels(fields), True
+        events, self._unchecked = with_own_labels(fields, 0, fields.shape[1]), True
         outcomes = self.bound.fleet.calibrate(events)
         outcomes = outcomes[(events[:, KIND] != OWN_LABEL) | (outcomes == Outcome.UNKNOWN_CLASS)]
         self.reasons += self.bound.results.reasons(outcomes)
@@ -256,6 +259,25 @@ class Monitor:
     def feed(self, events: Floats) -> Fed:
         self._flush()
         return self._enter(events)
+
+    def _feed_rows(self, fields: Floats) -> tuple[list[Floats], Ints]:
+        """Return each alpha's answers to these rows, and their outcomes.
+
+        A call must fail whole, so it is taken in steps that fit the cache only where no plugin can fail.
+        """
+        binding, rows = self.bound, fields.shape[1]
+        answers = [np.empty((rows, CELLS + binding.layout.cells)) for _ in self.config.alpha]
+        outcomes, step = (
+            np.empty(rows, np.int64),
+            max(CELLS_AT_ONCE // len(fields) if binding.reliable else rows, 1),
+        )
+        for first in range(0, rows, step):
+            events = with_own_labels(fields, first, min(first + step, rows))
+            found, fates, _ = self.feed(events)
+            outcomes[first : first + step] = fates[events[:, KIND] != OWN_LABEL, 0]
+            for level, part in zip(answers, found, strict=True):
+                level[first : first + step] = part
+        return answers, outcomes
 
     def _enter(self, events: Floats) -> Fed:
         binding = self.binding

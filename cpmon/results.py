@@ -119,24 +119,25 @@ class Results:
             columns.append(pl.Series("covered", hits, nan_to_null=True).cast(pl.Boolean))
         return columns
 
-    def one(self, name: Any, answers: Sequence[Floats]) -> Prediction:
-        first = self._one(name, 0, answers[0])
-        if len(answers) == 1:
-            return first
-        return first._replace(
-            levels={alpha: self._one(name, k, answers[k]) for k, alpha in enumerate(self._alphas)}
+    def one(self, name: Any, answer: Floats, level: int = 0) -> Prediction:
+        """Return the result of one prediction at one alpha."""
+        cells, classes = answer.tolist()[0], self._layout.classes
+        if (origin := cells[ORIGIN]) != origin:
+            return Prediction(name)
+        threshold = cells[THRESHOLD] if self._layout.forecasts else None
+        method, regime, pooled = self._origins[level][int(origin)]
+        lower = upper = chosen = None
+        if classes is None:
+            lower, upper = cells[CELLS], cells[CELLS + 1]
+        else:
+            chosen = [classes.names[k] for k in members(answer, CELLS)[0].tolist()]
+        return tuple.__new__(
+            Prediction, (name, lower, upper, chosen, threshold, method, regime, pooled, None)
         )
 
-    def _one(self, name: Any, level: int, answers: Floats) -> Prediction:
-        threshold, origin, *cells = answers.tolist()[0]
-        if origin != origin:
-            return Prediction(name)
-        method, regime, pooled = self._origins[level][int(origin)]
-        threshold = threshold if threshold == threshold else None
-        if (classes := self._layout.classes) is None:
-            return Prediction(name, cells[0], cells[1], None, threshold, method, regime, pooled)
-        chosen = [classes.names[k] for k in members(answers, CELLS)[0].tolist()]
-        return Prediction(name, None, None, chosen, threshold, method, regime, pooled)
+    def nested(self, name: Any, answers: Sequence[Floats]) -> Prediction:
+        levels = {alpha: self.one(name, answers[level], level) for level, alpha in enumerate(self._alphas)}
+        return levels[self._alphas[0]]._replace(levels=levels)
 
     def reasons(self, outcomes: Ints) -> Counter[str]:
         """Count the events that need reporting, by reason."""
@@ -159,5 +160,7 @@ def _sets(answers: Floats, names: list[str]) -> pl.Series:
     # A row that was set aside has no start, and so no set.
     starts = pl.Series(np.cumsum(sizes) - sizes).scatter(np.flatnonzero(np.isnan(answers[:, CELLS])), None)
     sets = pl.lit(pl.Series(listed).implode()).first().list.slice("start", "size")
-    name = pl.element().replace_strict(pl.Series(range(len(names)), dtype=pl.UInt32), pl.Series(names, dtype=pl.String))
+    name = pl.element().replace_strict(
+        pl.Series(range(len(names)), dtype=pl.UInt32), pl.Series(names, dtype=pl.String)
+    )
     return pl.DataFrame({"start": starts, "size": sizes}).with_columns(set=sets)["set"].list.eval(name)

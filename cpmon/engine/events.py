@@ -53,10 +53,10 @@ def _gather(fields: Floats, order: Ints, events: Floats) -> None:
         events[i, KIND] = OWN_LABEL if row < 0 else events[i, KIND]
 
 
-def with_own_labels(fields: Floats) -> Floats:
+def with_own_labels(fields: Floats, start: int, stop: int) -> Floats:
     """Make events of rows in arrival order: each prediction, and then its label if it has one."""
-    order = np.arange(fields.shape[1])
-    labelled = ~np.isnan(fields[LABEL])
+    order = np.arange(start, stop)
+    labelled = ~np.isnan(fields[LABEL, start:stop])
     if labelled.any():
         order = np.column_stack([order, ~order])[np.column_stack([np.ones_like(labelled), labelled])]
     return gather(fields, order, len(fields))

@@ -1,6 +1,8 @@
 """The decorators and array types of compiled scans."""
 
 import contextlib
+import itertools
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -14,6 +16,7 @@ Bools: TypeAlias = NDArray[np.bool_]
 Array: TypeAlias = NDArray[Any]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_OFTEN = 200
 
 
 def _compiled(function: Function, **options: Any) -> Function:
@@ -38,6 +41,23 @@ def scan(function: Function) -> Function:
     Its caller allocates the outputs. That halves the cost of a call, and of a helper that takes arrays.
     """
     return _compiled(function, _nrt=False)
+
+
+def direct(owner: object, name: str, compiled: Function) -> Function:
+    """Return a scan to keep as `owner.name`. Once it is called often, its entry point takes its place there.
+
+    That skips numba's check of types, which costs as much as the scan does on one event. So this owner's
+    arguments must always have the same types, and its arrays must be contiguous.
+    """
+    dispatcher: Any = compiled
+    calls, home = itertools.count(), weakref.ref(owner)
+
+    def call(*arguments: Any) -> Any:
+        if next(calls) == _OFTEN:
+            setattr(home(), name, dispatcher.compile(tuple(map(numba.typeof, arguments))))
+        return dispatcher(*arguments)
+
+    return cast(Function, call)
 
 
 def inline(function: Function) -> Function:

@@ -8,12 +8,12 @@ import numpy as np
 from cpmon.engine import admission
 from cpmon.engine.block import ARRIVED_AT, LOGGED, Block
 from cpmon.engine.events import FAULT, KEY, KIND, LABEL, LONE_LABEL, VALUES
-from cpmon.engine.jit import Floats, Ints
+from cpmon.engine.jit import Floats, Ints, direct
 from cpmon.engine.pending import SCRATCH, Pending, compacted
 from cpmon.engine.records import BOOK, NO_SLOT, RECORD, REMEMBERED, SLOT, fill_index
 from cpmon.engine.state import Stateful
 
-SLACK = 256
+SLACK = 512
 """The least room that a compaction leaves, so that single events seldom cause one."""
 _BOOL, _INT, _SINGLE = np.dtype(np.bool_), np.dtype(np.int64), np.dtype(np.float32)
 
@@ -58,6 +58,8 @@ class Ledger(Stateful):
         self.slots = self.pending.column("slot", dtype=SLOT)
         self._values = self.pending.column("values", values)
         self._features = self.pending.column("features", shape.features, np.float32)
+        self._admit = direct(self, "_admit", admission.admit)
+        self._answer = direct(self, "_answer", admission.answer)
         self._reindex()
 
     def count(self, name: str) -> int:
@@ -69,9 +71,9 @@ class Ledger(Stateful):
         count = len(events)
         self.room -= count
         # A prediction whose label was waiting makes two events of one.
-        most = count + min(count, self._waiting)
+        most = count + min(count, self._waiting) if self._waiting else count
         fates, block = np.empty((count, 2), _INT), self._blank(most)
-        made, notable, self._waiting, self.detailed = admission.admit(
+        made, notable, self._waiting, self.detailed = self._admit(
             events,
             self._limits,
             self.books,
@@ -114,7 +116,7 @@ class Ledger(Stateful):
     def answer(self, events: Floats, fates: Ints, issued: Floats) -> Floats:
         """Return an answer for every prediction among the events. A repeat gets its first one."""
         answers = np.empty((len(events), issued.shape[1]))
-        return answers[: admission.answer(events, fates, issued, self.answers, answers)]
+        return answers[: self._answer(events, fates, issued, self.answers, answers)]
 
     def known_labels(self) -> Floats:
         """Return the labels that are remembered, as events."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from cpmon.engine import quantiles
 from cpmon.engine.block import Block
-from cpmon.engine.jit import Array, Bools, Floats
+from cpmon.engine.jit import Array, Bools, Floats, direct
 from cpmon.engine.pending import Column
 from cpmon.engine.quantiles import CURSOR, HEAVIEST, ISSUE, REACH
 from cpmon.engine.state import Stateful
@@ -53,6 +53,8 @@ class Window(Stateful):
         self._cursor["slides"], self._cursor["classify"] = self.slides, classify
         self._cursor["capacity"] = capacity or 0
         self._issues = issues
+        self._p_values = direct(self, "_p_values", quantiles.p_values)
+        self._thresholds = direct(self, "_thresholds", quantiles.thresholds)
         self._tape, self._ordered = np.zeros(0), np.zeros(0)
         self._weights: Floats | None = None
         self._arrival = np.zeros(0, np.int64)
@@ -123,7 +125,7 @@ class Window(Stateful):
     def p_values(self, block: Block, fit: Floats, score: Floats, weighting: Any) -> Floats:
         assert self._issues is not None
         result, issues = np.empty(len(score)), self._issues.values
-        quantiles.p_values(
+        self._p_values(
             self._cursor, self._tape, issues, block.slot, block.label, fit, score, weighting, result
         )
         return result
@@ -143,7 +145,7 @@ class Window(Stateful):
         elif not self._sorted:
             self._sort()
         result = np.empty(len(score))
-        return result, quantiles.thresholds(
+        return result, self._thresholds(
             self._cursor,
             self._tape,
             self._ordered,

@@ -31,6 +31,7 @@ class Binding(Stateful):
         """Without `forecasts` there are no outputs to make sets from, and the monitor only audits."""
         recipes = [Recipe(config, catalogue, schema, alpha) for alpha in config.alpha if forecasts]
         needs = {need.name: need for recipe in recipes for need in recipe.needs()}
+        self.reliable = all(part.plugin.reliable for recipe in recipes for part in recipe.parts())
         features = schema.features if any(recipe.uses_features() for recipe in recipes) else ()
         self.layout = Layout(config, schema, classes, forecasts, list(needs.values()), features)
         self.single, self.queue = SingleRows(self.layout), Queue(self.layout.width)
@@ -41,6 +42,7 @@ class Binding(Stateful):
     @classmethod
     def discover(cls, frame: pl.DataFrame, config: Config, catalogue: Catalogue) -> "Binding":
         classes, forecasts = discover(frame, config)
+        self.reliable = all(part.plugin.reliable for recipe in recipes for part in recipe.parts())
         features = tuple(Header(frame.columns, config).features())
         schema = Schema(
             classes is not None, tuple(classes.names if classes else ()), features, tuple(frame.columns)

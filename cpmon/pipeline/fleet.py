@@ -85,7 +85,9 @@ class Fleet(Stateful):
                 self._add(group, version)
             for model in self.models() if group == NONE else self.groups[group].values():
                 for track in model.tracks if version in (NONE, model.version) else ():
-                    outcomes[places] = track.calibrate(events[places])[:, 0]
+                    outcomes[places] = track.calibrate(
+                        events[places] if len(places) < len(events) else events
+                    )[:, 0]
         return outcomes
 
     def feed(self, events: Floats, clock: float | None, tape: Tape | None) -> Fed:

@@ -22,7 +22,8 @@ from cpmon.regime.audit import NO_FORECAST, Forecast
 from cpmon.regime.guard import Guard
 
 _FIRST, _NONE = np.zeros(1, np.int64), np.full(1, -1)
-_SMALL = 32
+SMALL = 32
+"""A block of at most this many events counts as single events."""
 _CANDIDATES = {"pool": Candidate, "segment": PerSegment, "class": PerClass}
 
 
@@ -42,7 +43,8 @@ class Forecaster(Stateful):
     def __init__(self, recipe: Recipe, setup: Setup, per: str) -> None:
         self.pending, self._setup = setup.pending, setup
         self.scorers: list[Scorer] = []
-        self._fixed = self._scorer(recipe.fixed)
+        """The fixed score, and then those of the candidates."""
+        self._scorer(recipe.fixed)
         self._lanes = [self._scorer(blend.score) for blend in recipe.blends]
         self.candidates = [
             _CANDIDATES[per](blend, replace(setup, owner=f"candidate {place}"))
@@ -50,8 +52,9 @@ class Forecaster(Stateful):
         ]
         self.selector = recipe.detector and Selector(recipe.detector, recipe, setup)
         self.guard = Guard(setup) if recipe.policy else None
-        self._may_lag, self._leader = all(candidate.may_lag for candidate in self.candidates), 0
+        self._leader = 0
         self._backlog: list[tuple[Block, list[tuple[Floats, Floats]]]] = []
+        self.reliable = all(plugin.reliable for plugin in self.plugins())
         self._fits = None
         if self.guard and (per == "class" or len(set(self._lanes)) > 1):
             self._fits = setup.column("picked fit", len(setup.classes) or 3)
@@ -71,7 +74,7 @@ class Forecaster(Stateful):
 
     def calibrate(self, block: Block, since: int) -> None:
         """Calibrate every plugin on labelled rows, for the predictions from row `since` on."""
-        fixed = self.scorers[self._fixed].calibrate(block)
+        fixed = self.scorers[0].calibrate(block)
         if missed := int((len(block) + 1) * Fraction(repr(self._setup.alpha))):
             self.baseline[0] = np.partition(fixed, -missed)[-missed]
         alike = batches.correlation(block, fixed)
@@ -83,14 +86,14 @@ class Forecaster(Stateful):
 
         rows = batches.sample(block, self._setup.seed) if self.guard else block
         scores = [
-            fixed if rows is block and lane == self._fixed else scorer.calibrate(rows)
+            fixed if rows is block and lane == 0 else scorer.calibrate(rows)
             for lane, scorer in enumerate(self.scorers)
         ]
         for candidate, lane in zip(self.candidates, self._lanes, strict=True):
             candidate.calibrate(rows, scores[lane])
         if self.selector:
             self.selector.rows, detector = since, self.selector.detector
-            guarded(detector.name, detector.calibrate, rows, scores[self._fixed])
+            guarded(detector.name, detector.calibrate, rows, scores[0])
 
     def run(self, block: Block, roles: Array) -> Forecast:
         """A pinned method learns from each label as it arrives, as in its paper. A policy waits and samples."""
@@ -102,18 +105,21 @@ class Forecaster(Stateful):
         if not len(block.slot):
             return NO_FORECAST
 
-        scored = [scorer.run(block) for scorer in self.scorers]
-        fixed_fit, fixed_score = scored[self._fixed]
-        regime, picks, mixed = (
-            self.selector.run(block, fixed_score, witnesses) if self.selector else (_NONE, _FIRST, False)
+        fixed = self.scorers[0].run(block)
+        scored = (
+            [fixed] if len(self.scorers) == 1 else [fixed, *(each.run(block) for each in self.scorers[1:])]
         )
+        regime, picks, mixed = _NONE, _FIRST, False
+        if self.selector:
+            regime, picks, mixed = self.selector.run(block, fixed[1], witnesses)
         if self.guard is None:
-            fit, threshold, pooled = self.candidates[0].run(block, *scored[self._lanes[0]], None)
+            fit, score = scored[-1]
+            fit, threshold, pooled = self.candidates[0].run(block, fit, score, None)
         else:
             fit, threshold, pooled = self._picked(block, scored, picks, mixed)
             threshold = self.guard.widen(block, fit, threshold)
         method = picks if pooled is None else picks + len(self.candidates) * pooled
-        return Forecast(block.is_label, fit, threshold, method, regime, fixed_fit, self.baseline)
+        return Forecast(block.is_label, fit, threshold, method, regime, fixed[0], self.baseline)
 
     def _sampled(self, block: Block) -> tuple[Block, Bools | None]:
         """Thin the labels of large batches, and return which of the events left are the detector's."""
@@ -128,7 +134,7 @@ class Forecaster(Stateful):
     ) -> tuple[Floats, Floats, Bools | None]:
         """Run every candidate, and return each event's fit and threshold from the one that was picked."""
         first = picks.item(0)
-        lags = not mixed and len(picks) <= _SMALL and self._may_lag
+        lags = not mixed and len(picks) <= SMALL and self.reliable
         if not lags or first != self._leader:
             self.catch_up()
         if lags:
@@ -195,7 +201,7 @@ class WarmUp(Stateful):
     """Stands in until the first labels have calibrated a monitor: split conformal on those that have come."""
 
     state = ("candidate",)
-    method = "split"
+    method, reliable = "split", False
 
     def __init__(self, recipe: Recipe, setup: Setup, most: int) -> None:
         self.pending = setup.pending

@@ -17,7 +17,7 @@ from cpmon.kinds import Plugin, Setup
 from cpmon.recipe import HOOKS, Part
 
 Kind = TypeVar("Kind", bound=Plugin)
-_FLOAT = np.dtype(np.float64)
+_ARRAY, _FLOAT = np.ndarray, np.dtype(np.float64)
 
 
 def build(part: Part[Kind], setup: Setup) -> Kind:
@@ -47,7 +47,11 @@ def register(plugins: list[tuple[Plugin, tuple[str, ...]]]) -> pluggy.HookRelay:
 
 def floats(answer: Any, shape: tuple[int, ...]) -> Floats:
     """Return a hook's answer as the one array type that the scans are compiled for."""
-    if type(answer) is not np.ndarray or answer.dtype != _FLOAT or not answer.flags.carray:
+    if (
+        type(answer) is not _ARRAY
+        or not (answer.dtype is _FLOAT or answer.dtype == _FLOAT)
+        or not answer.flags.carray
+    ):
         answer = np.array(answer, _FLOAT, order="C")
     if answer.shape != shape:
         raise ValueError(f"it returned shape {answer.shape}, where {shape} is needed")

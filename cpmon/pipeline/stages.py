@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 
 from cpmon.engine.block import Block
-from cpmon.engine.jit import Bools, Floats, scan
+from cpmon.engine.jit import Bools, Floats, direct, scan
 from cpmon.engine.quantiles import ISSUE, REACH, WEIGHTED_ISSUE, scores_needed
 from cpmon.engine.sets import as_issued, label_scores
 from cpmon.engine.state import Stateful
@@ -45,6 +45,7 @@ class Scorer(Stateful):
         self.part, self.plugin = part, build(part, setup)
         self._hook = register([(self.plugin, ("score",))]).score
         self.pacer, self._classify = Pacer([self.plugin]), setup.classify
+        self._label_scores = direct(self, "_label_scores", label_scores)
         self._width = len(setup.classes) if setup.classify else 3
         self._kept = None if self.plugin.pure else self.plugin.setup.column("issued fit", self._width)
 
@@ -70,7 +71,7 @@ class Scorer(Stateful):
 
     def _scores(self, fit: Floats, block: Block) -> Floats:
         scores = np.empty(len(fit))
-        if not label_scores(fit, block.label, self._classify, scores):
+        if not self._label_scores(fit, block.label, self._classify, scores):
             raise ValueError("it returned NaN, an infinite bound, or a scale that is not above 0")
         return scores
 
@@ -94,7 +95,6 @@ class Candidate(Stateful):
         # A method that learns from its own thresholds needs all of them, whichever method issues.
         corrections = relay.threshold_correction.get_hookimpls()
         self._learns = self._feedback or any("block" in each.argnames for each in corrections)
-        self.may_lag = all(plugin.may_lag for plugin in self.plugins)
         self._alpha = Fraction(repr(setup.alpha))
         issues = (
             setup.column("issues", dtype=WEIGHTED_ISSUE if self._weight else ISSUE)

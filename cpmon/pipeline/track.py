@@ -18,7 +18,7 @@ from cpmon.engine.sieve import ALL_ORDINARY, MATURES, SAMPLED, Sieve
 from cpmon.engine.state import Stateful
 from cpmon.kinds import Regime, Setup
 from cpmon.logs.layout import Layout
-from cpmon.pipeline.forecaster import Forecaster, WarmUp
+from cpmon.pipeline.forecaster import SMALL, Forecaster, WarmUp
 from cpmon.pipeline.rewind import JOURNAL, Rewind
 from cpmon.pipeline.sample import Quota, Sample, times_of
 from cpmon.recipe import Recipe
@@ -78,7 +78,8 @@ class Track(Stateful):
         self.changes: list[dict[str, Any]] = []
         self._intake: Ledger | None = None
         self._rewind: Rewind | None = None
-        self._budget, self._broken = -1, False
+        self._budget, self._most, self._broken = -1, 0, False
+        """How many more events, and how many at once, can be taken without `_prepare`."""
 
     @property
     def warming(self) -> bool:
@@ -119,7 +120,7 @@ class Track(Stateful):
 
     def attempt(self, events: Floats) -> Attempt:
         """Run the plugins on the events. If one fails, nothing has changed."""
-        if len(events) > self._budget:
+        if len(events) > self._budget or len(events) > self._most:
             self._prepare(events)
         self._budget -= len(events)
         admitted, fates, notable = self.ledger.admit(events)
@@ -195,11 +196,15 @@ class Track(Stateful):
                 take_reference(self.ledger.books[0], calibrated.rows.outputs)
             else:
                 self.forecaster = WarmUp(self._recipe, self._setup(self.build), self.quota.most)
-        # Copying the state first lets every plugin catch up before slots move.
-        self._rewind = Rewind(self.forecaster) if self.forecaster else None
+        forecaster = self.forecaster
+        if isinstance(forecaster, Forecaster):
+            forecaster.catch_up()
         if len(events) > self.ledger.room:
             self.ledger.make_room(len(events), self._tables()[1:], self.sieve.held_from)
-        self._budget = min(JOURNAL, self.ledger.room) if self.forecaster or not self._recipe else -1
+        self._budget = min(JOURNAL, self.ledger.room) if forecaster or not self._recipe else -1
+        self._rewind, self._most = None, SMALL
+        if forecaster and (len(events) > SMALL or not forecaster.reliable):
+            self._rewind, self._most = Rewind(forecaster), JOURNAL
 
     def _tables(self) -> list[Pending]:
         return [owner.pending for owner in (self.ledger, self.audit, self.forecaster) if owner]

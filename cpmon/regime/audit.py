@@ -4,12 +4,13 @@ Three methods are watched: the monitor's own, the frozen baseline, and what the 
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cpmon.engine.block import CHANCE, ISSUED_AT, LOGGED, Block
-from cpmon.engine.jit import Array, Bools, Floats, Ints, scan
+from cpmon.engine.jit import Array, Bools, Floats, Ints, direct, scan
 from cpmon.engine.pending import Pending
 from cpmon.engine.picking import NO_EVIDENCE, PICKED
 from cpmon.engine.sets import holds, size_of, unite, write_set
@@ -48,7 +49,8 @@ SHEET = np.dtype(
 )
 
 
-class Forecast(NamedTuple):
+@dataclass(slots=True)
+class Forecast:
     """What the methods decided for the events that they were shown. An array of one entry holds for all."""
 
     is_label: Bools
@@ -106,7 +108,7 @@ class Audit(Stateful):
         """Turns a count of this audit's predictions into the row that users know, where versions take turns."""
         self._sets = self.pending.column("sets", 2 * scope.cells)
         self._alpha, self._width, self._room = alpha, CELLS + scope.cells, 0
-        self._flips = _flips(_FEW)
+        self._flips, self._run = _flips(_FEW), direct(self, "_run", _run)
         self.restart(0, None, METHODS)
 
     def restart(self, row: int, calibration: int | None, methods: range) -> None:
@@ -129,7 +131,7 @@ class Audit(Stateful):
             self._make_room(events)
         self._room -= events
         answers, flips = np.empty((events, self._width)), self._flips if events <= _FEW else _flips(events)
-        if count := _run(
+        if count := self._run(
             self.sheet,
             self.watches,
             self.slices,
@@ -141,7 +143,13 @@ class Audit(Stateful):
             block.label,
             block.columns,
             roles,
-            *forecast,
+            forecast.is_label,
+            forecast.fit,
+            forecast.threshold,
+            forecast.method,
+            forecast.regime,
+            forecast.baseline_fit,
+            forecast.baseline_threshold,
             given,
             exact,
             answers,
@@ -160,7 +168,8 @@ class Audit(Stateful):
     def _make_room(self, events: int) -> None:
         sheet = self.sheet[0]
         while (room := (STRETCHES << int(sheet["shift"])) - int(sheet["rows"])) < events:
-            halve(self.history)
+            if sheet["rows"]:
+                halve(self.history)
             sheet["shift"] += 1
         self._room = room
 

@@ -28,7 +28,7 @@ class ACI(Method):
     """
 
     name = "aci"
-    may_lag = True
+    reliable = True
     Options = ACIOptions
     state = ("level",)
     guarantee = Guarantee(

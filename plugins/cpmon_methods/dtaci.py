@@ -58,7 +58,7 @@ class DtACI(Method):
     """
 
     name = "dtaci"
-    may_lag = True
+    reliable = True
     Options = DtACIOptions
     state = ("levels", "probabilities", "progress")
     guarantee = Guarantee(

@@ -34,7 +34,7 @@ class LPRobust(Method):
     """
 
     name = "lp_robust"
-    may_lag = True
+    reliable = True
     Options = LPRobustOptions
     state = ("epsilon", "rho", "recent")
     guarantee = Guarantee(

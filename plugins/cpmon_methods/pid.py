@@ -86,6 +86,7 @@ class PID(Method):
     """
 
     name = "pid"
+    reliable = True
     Options = PIDOptions
     state = ("control", "recent")
     guarantee = Guarantee(

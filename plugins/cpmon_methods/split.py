@@ -19,7 +19,7 @@ class Split(Method):
     """
 
     name = "split"
-    may_lag = True
+    reliable = True
     guarantee = Guarantee(
         "Coverage is at least 1 - alpha, on average over calibration sets.",
         "Calibration and live rows are exchangeable.",

@@ -67,7 +67,7 @@ class Weighted(Method):
     """
 
     name = "weighted"
-    may_lag = True
+    reliable = True
     Options = WeightedOptions
     state = ("initial", "estimate", "effective_size", "margin")
     guarantee = Guarantee(

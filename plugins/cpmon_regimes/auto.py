@@ -29,6 +29,7 @@ class Auto(Policy):
     """Picks a method for each regime. Installing a plugin never changes its table; an option does."""
 
     name = "auto"
+    reliable = True
     Options = AutoOptions
     score = "learned"
     guarantee = Guarantee(

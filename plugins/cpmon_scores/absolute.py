@@ -9,6 +9,7 @@ class Absolute(Score):
     """|y - prediction|, which gives intervals of one width around the prediction."""
 
     name = "absolute"
+    reliable = True
     tasks = ("regression",)
     pure = True
 

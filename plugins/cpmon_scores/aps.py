@@ -29,6 +29,7 @@ class APS(Score):
     """
 
     name = "aps"
+    reliable = True
     tasks = ("classification",)
     pure = True
 

@@ -15,6 +15,7 @@ class CQR(Score):
     """
 
     name = "cqr"
+    reliable = True
     tasks = ("regression",)
     pure = True
 

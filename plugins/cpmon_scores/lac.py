@@ -10,6 +10,7 @@ class LAC(Score):
     """
 
     name = "lac"
+    reliable = True
     tasks = ("classification",)
     pure = True
 

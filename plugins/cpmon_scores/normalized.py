@@ -29,6 +29,7 @@ class Normalized(Score):
     """
 
     name = "normalized"
+    reliable = True
     Options = NormalizedOptions
     tasks = ("regression",)
     pure = True

@@ -30,6 +30,7 @@ class Learned(Score):
     """
 
     name = "learned"
+    reliable = True
     state = ("learners", "trust")
 
     def __init__(self, setup: Setup, options: Options) -> None:
