@@ -42,7 +42,6 @@ class Binding(Stateful):
     @classmethod
     def discover(cls, frame: pl.DataFrame, config: Config, catalogue: Catalogue) -> "Binding":
         classes, forecasts = discover(frame, config)
-        self.reliable = all(part.plugin.reliable for recipe in recipes for part in recipe.parts())
         features = tuple(Header(frame.columns, config).features())
         schema = Schema(
             classes is not None, tuple(classes.names if classes else ()), features, tuple(frame.columns)
