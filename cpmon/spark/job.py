@@ -52,6 +52,8 @@ class Job:
         if not self.by:
             raise InputError("by= must name at least one column; its values are monitored apart")
         self.keys = pa.schema([self.schema.field(name).with_nullable(True) for name in self.by])
+        if nested := [field.name for field in self.keys if pa.types.is_nested(field.type)]:
+            raise InputError(f"the key {nested[0]!r} is nested; select its parts as columns, and name those")
 
     def _find(self, names: Names, option: str) -> list[str]:
         found = {name: self.header.find(name) for name in ([names] if isinstance(names, str) else names)}

@@ -12,6 +12,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from pyspark.accumulators import AccumulatorParam
+from pyspark.errors import SparkRuntimeException
 from pyspark.sql import SparkSession
 
 from cpmon.errors import InputError
@@ -50,8 +51,13 @@ class Metrics(Collector):
         self.reports = spark.sparkContext.accumulator({}, Newest())
 
     def load(self, checkpoint: str) -> None:
-        """Take the summaries in a query's checkpoint, so that quiet keys show after a restart too."""
-        state = self._spark.read.format("statestore").load(str(checkpoint))
+        """Take the summaries in a query's checkpoint, if any, so that quiet keys show after a restart."""
+        try:
+            state = self._spark.read.format("statestore").load(str(checkpoint))
+        except SparkRuntimeException as error:
+            if error.getCondition() == "STDS_COMMITTED_BATCH_UNAVAILABLE":
+                return
+            raise
         rows = state.select(*(f"value.groupState.{name}" for name in ("name", *Report._fields))).collect()
         self.reports.add({name: Report(*report) for name, *report in rows})
 

@@ -1,7 +1,7 @@
 """Carries rows through pandas unharmed, since Spark's operator for keyed state speaks nothing else.
 
 pandas rounds long integers beside a null, shifts times to the session's zone, and takes null for NaN. So only
-floats travel as they are, and the other columns as text.
+floats and bytes travel as they are, and the other columns as text.
 """
 
 from collections.abc import Collection, Iterable
@@ -24,7 +24,7 @@ def packed(frame: DataFrame, schema: pa.Schema, exact: Collection[str | None]) -
 
 def _packed(field: pa.Field, exact: bool) -> Column:
     column = sql.col(quoted(field.name))
-    if pa.types.is_floating(field.type) and not exact:
+    if pa.types.is_binary(field.type) or (pa.types.is_floating(field.type) and not exact):
         return column
     if pa.types.is_nested(field.type):
         return sql.to_json(column)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from clusters import cluster
+from cpmon.plugin import Method, hookimpl
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin"
 
@@ -34,3 +35,19 @@ def spark(require, tmp_path_factory):
 @pytest.fixture(scope="session")
 def adapter(spark):
     return importlib.import_module("cpmon.spark")
+
+
+@pytest.fixture
+def picky():
+    """A method that fails on huge outputs. Being local, the class itself is sent to the workers."""
+
+    class Picky(Method):
+        name = "picky"
+
+        @hookimpl
+        def threshold_correction(self, block, threshold):
+            if (block.outputs > 1e6).any():
+                raise RuntimeError("too large")
+            return threshold
+
+    return Picky

@@ -13,7 +13,6 @@ from polars.testing import assert_frame_equal
 
 import cpmon
 from clusters import collected, fleet, shuffled
-from cpmon.plugin import Method, hookimpl
 from cpmon.replays.replayer import CHUNK
 
 pytestmark = pytest.mark.slow
@@ -138,19 +137,10 @@ def test_an_inference_table(spark, adapter):
     assert_as_alone(adapter.replay(shuffled(spark, log), order="request_time", **options), log, **options)
 
 
-def test_a_key_that_fails_is_reported_and_the_others_finish(spark, adapter):
-    class Picky(Method):
-        name = "picky"
-
-        @hookimpl
-        def threshold_correction(self, block, threshold):
-            if (block.outputs > 1e6).any():
-                raise RuntimeError("too large")
-            return threshold
-
+def test_a_key_that_fails_is_reported_and_the_others_finish(spark, adapter, picky):
     bad = SMALL.filter(model="m0").with_columns(model=pl.lit("huge"), prediction=1e9)
     log = pl.concat([SMALL, bad, SMALL[:10].with_columns(model=pl.lit("short"))])
-    frame, options = shuffled(spark, log), {"method": "picky", "plugins": [Picky], "warmup": 50}
+    frame, options = shuffled(spark, log), {"method": "picky", "plugins": [picky], "warmup": 50}
     for found in (adapter.summaries(frame, **options), rows := adapter.replay(frame, **options)):
         errors = dict(collected(found.where("error is not null").select("model", "error")).iter_rows())
         assert errors.keys() == {"huge", "short"}
@@ -193,6 +183,8 @@ def test_a_wrong_shape_fails_the_call(spark, adapter, dropped, options, message)
         adapter.replay(shuffled(spark, SMALL.drop(dropped)), **options)
 
 
-def test_a_key_may_not_take_the_name_of_a_result(spark, adapter):
+def test_a_key_is_plain_and_has_no_name_of_a_result(spark, adapter):
+    with pytest.raises(cpmon.InputError, match="is nested"):
+        adapter.replay(shuffled(spark, SMALL.with_columns(pl.struct("model"))))
     with pytest.raises(cpmon.InputError, match="rename it"):
         adapter.replay(shuffled(spark, SMALL.rename({"model": "method"})), by="method")

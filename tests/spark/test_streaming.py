@@ -16,7 +16,6 @@ from prometheus_client.parser import text_string_to_metric_families
 import cpmon
 from clusters import collected, fleet, shuffled
 from cpmon.metrics import families
-from cpmon.plugin import Method, hookimpl
 
 pytestmark = pytest.mark.slow
 
@@ -107,6 +106,7 @@ def test_each_key_equals_a_live_monitor(uninterrupted):
 
 def test_a_restart_that_repeats_a_micro_batch(spark, adapter, query, uninterrupted):
     query, metrics = query(EVENTS), adapter.Metrics(spark)
+    metrics.load(query.checkpoint)
     query.send(*PARTS[:3]).run(metrics=metrics)
     before = metrics.summaries()
 
@@ -191,16 +191,7 @@ def test_other_settings_stop_the_query_and_lose_nothing(query):
     )
 
 
-def test_late_and_early_events_and_a_key_that_fails(spark, adapter, query):
-    class Picky(Method):
-        name = "picky"
-
-        @hookimpl
-        def threshold_correction(self, block, threshold):
-            if (block.outputs > 1e6).any():
-                raise RuntimeError("too large")
-            return threshold
-
+def test_late_and_early_events_and_a_key_that_fails(spark, adapter, query, picky):
     def rows(*events):
         schema = {"model": pl.Int64, "id": pl.Int64, "timestamp": pl.Float64}
         return pl.DataFrame(events, schema | dict.fromkeys(("prediction", "label"), pl.Float64), orient="row")
@@ -226,7 +217,7 @@ def test_late_and_early_events_and_a_key_that_fails(spark, adapter, query):
         query(sent[0])
         .send(*sent)
         .run(
-            name="eta", method="picky", plugins=[Picky], calibration=calibration, serves=True, metrics=metrics
+            name="eta", method="picky", plugins=[picky], calibration=calibration, serves=True, metrics=metrics
         )
     )
     assert results.filter(pl.col("error").is_null()).select("model", "id", "upper").rows() == [
@@ -246,6 +237,7 @@ def test_sets_and_ids_of_several_columns_keep_their_types(query):
         x_flag=pl.col("x_a") > 0,
         set=["a", "b"],
     )
+    log = log.with_columns(payload=b"\xff")
     options = {"id": ["moment", "day"], "method": "weighted", "warmup": 100, "alpha": [0.1, 0.3]}
     results = query(log).send(*batches(log, 2)).run(**options)
     wanted = cpmon.Monitor(**options).predict(log.filter(model="m1"))
