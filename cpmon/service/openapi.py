@@ -136,7 +136,7 @@ def document() -> Schema:
     listing = _record({"monitors": _array(_record({"name": _TEXT, "verdict": _VERDICT}))})
     health = _operation("health", "Answers once the state is read.", _TEXT, media="text/plain")
     sink = _operation("sink", "Store a logger's event for a source.", _record({}), 404, 408, 413, 503)
-    event = {"content": {"application/json": {"schema": {}}}}
+    event: Schema = {"content": {"application/json": {"schema": {}}}}
     paths = {
         **_ingest("calibrate", "Calibrate on labelled rows.", "Row", row | {"label": 29}, receipt),
         **_ingest("predict", "Return each row's interval or set.", "Row", row, results),
