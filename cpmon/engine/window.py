@@ -71,7 +71,8 @@ class Window(Stateful):
 
     @property
     def size(self) -> int:
-        return min(int(self._cursor["count"][0]), self.capacity)
+        count, _, capacity, *_ = self._cursor.item(0)
+        return int(min(count, capacity))
 
     @property
     def scores(self) -> Floats:
@@ -79,8 +80,8 @@ class Window(Stateful):
         return self._tape[self._span()]
 
     def _span(self) -> slice:
-        stop = int(self._cursor["count"][0] - self._cursor["offset"][0])
-        return slice(stop - self.size, stop)
+        count, offset, capacity, *_ = self._cursor.item(0)
+        return slice(count - offset - min(count, capacity), count - offset)
 
     def fill(self, scores: Floats, weighted: bool) -> None:
         """Start from these scores, oldest first, each of weight 1."""
@@ -111,7 +112,8 @@ class Window(Stateful):
         assert self._weights is not None
         basis = _NO_MATRIX
         if weights.calibration is not None:
-            self._cursor["aged"] += REACH + 1
+            if self._issues is not None:
+                self._cursor["aged"] += REACH + 1
             if weights.mix is None:
                 self._weights[self._span()] = np.minimum(weights.calibration, HEAVIEST)
             else:
@@ -140,8 +142,9 @@ class Window(Stateful):
                 self._cursor["numerator"], self._cursor["denominator"], self._cursor["above"] = exact
                 self.constant_level = level
             level = _NO_LEVELS
-        if wanted is not None and not wanted.any():
-            self._cursor["unsorted"], self._sorted = self._cursor["unsorted"] | self.slides, False
+        if wanted is not None and not np.count_nonzero(wanted):
+            if self._sorted and self.slides:
+                self._cursor["unsorted"], self._sorted = True, False
         elif not self._sorted:
             self._sort()
         result = np.empty(len(score))
@@ -175,7 +178,7 @@ class Window(Stateful):
         """Drop what no label can ask for any more, and lengthen the arrays for at least so many events."""
         stop = self._span().stop
         kept = min(stop, self.capacity + (0 if self._issues is None else REACH))
-        self._room = events + max(kept // 4, 256)
+        self._room = events + max(kept // 4, 256, min(8 * events, 2048))
         self._cursor["offset"] += stop - kept
 
         def extended(values: Array, start: int, length: int) -> Array:
