@@ -3,7 +3,7 @@
 import numpy as np
 
 from cpmon.engine.block import Block
-from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, kernel
+from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, scan
 from cpmon.engine.sets import HIGH, LOW, SCALE, covers, least_threshold
 from cpmon.engine.state import Stateful
 from cpmon.kinds import Setup
@@ -16,8 +16,13 @@ CAP_PER_DELAY = 3
 _FREE, _FREE_PER_DELAY = 0.55, 0.15
 """The debt that leaves sets as they are, as a share of the cap without delay, and per label of delay."""
 _CLASS_POWER = 6
-_ACCOUNT = np.dtype([(name, "f8") for name in ("alpha", "cap", "debt", "delay", "labels")])
-_THRESHOLD, _LABELS = range(2)
+_LIFT, _MOST_LIFT = 0.5, 50.0
+"""The step of the logarithm of the factor that raises a ceiling, and its limit."""
+_ACCOUNT = np.dtype(
+    [(name, "f8") for name in ("alpha", "cap", "debt", "delay", "ceiling", "lift")] + [("labels", "u4")]
+)
+_ISSUED = np.dtype([("threshold", "f8"), ("labels", "u4")])
+"""A pending row. The count of labels wraps around, which can only make a delay look shorter."""
 
 
 class Guard(Stateful):
@@ -25,55 +30,64 @@ class Guard(Stateful):
 
     If at most D other labels arrive between a prediction and its own, any T consecutive labels hold at most
     alpha T + 85 sqrt(alpha (1 - alpha)) + 4 D + 1 misses. The proof is in docs/auto.md.
+
+    A score that has made up for a run of misses still has them in its window. So finite thresholds are held to
+    the score's `ceiling`, which is lifted for as long as sets that wide miss more than alpha.
     """
 
     state = ("account",)
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, ceiling: float = np.inf) -> None:
         self.account = np.zeros(1, _ACCOUNT)
-        self.account["alpha"] = setup.alpha
+        self.account["alpha"], self.account["ceiling"] = setup.alpha, ceiling
         self.account["cap"] = CAP * (setup.alpha * (1 - setup.alpha)) ** 0.5
-        self._issued = setup.column("guard", 2)
+        self._issued = setup.column("guard", dtype=_ISSUED)
         self._classify = setup.classify
 
     def widen(self, block: Block, fit: Floats, threshold: Floats) -> Floats:
         """Return the thresholds to issue, given the picked candidates' fits and thresholds."""
-        events = block.is_label, block.slot, block.label
-        return _scan(self.account, self._issued.values, *events, fit, threshold, self._classify)
+        events, result = (block.is_label, block.slot, block.label), threshold.copy()
+        _scan(self.account, self._issued.values, *events, fit, result, self._classify)
+        return result
 
 
-@kernel
+@scan
 def _scan(
     accounts: Array,
-    issued: Floats,
+    issued: Array,
     is_label: Bools,
     slot: Ints,
     label: Floats,
     fit: Floats,
     threshold: Floats,
     classify: bool,
-) -> Floats:
-    account, result = accounts[0], threshold.copy()
+) -> None:
+    account = accounts[0]
     for i in range(len(slot)):
         if is_label[i]:
-            own = issued[slot[i], _THRESHOLD]
+            own = issued[slot[i]]["threshold"]
             # An infinite set misses only a label that is none of the classes, which no widening would mend.
             if own < np.inf or covers(fit, i, own, label[i], classify):
                 miss = not covers(fit, i, own, label[i], classify)
                 account["debt"] = max(0.0, account["debt"] + miss - account["alpha"])
+                if own >= account["ceiling"]:
+                    lift = account["lift"] + _LIFT * (miss - account["alpha"])
+                    account["lift"] = min(max(lift, 0.0), _MOST_LIFT)
             # The delay follows the 90th percentile in bounded steps, so that a straggler cannot lift the cap.
-            gap = account["labels"] - issued[slot[i], _LABELS] - account["delay"]
+            gap = np.uint32(account["labels"] - issued[slot[i]]["labels"]) - account["delay"]
             account["delay"] += min(max(gap, -0.1), 1.0)
             account["labels"] += 1
             continue
         free = _FREE * account["cap"] + _FREE_PER_DELAY * account["delay"]
         used = (account["debt"] - free) / (account["cap"] + CAP_PER_DELAY * account["delay"] - free)
-        own = max(result[i], least_threshold(fit, i, classify))
+        own = threshold[i]
+        if account["ceiling"] < own < np.inf:
+            own = min(own, account["ceiling"] * np.exp(account["lift"]))
+        own = max(own, least_threshold(fit, i, classify))
         if used > 0 and own < np.inf:
             own = np.inf if used >= 1 else _widened(fit, i, own, 1 - used, classify)
-        result[i] = issued[slot[i], _THRESHOLD] = own
-        issued[slot[i], _LABELS] = account["labels"]
-    return result
+        threshold[i] = issued[slot[i]]["threshold"] = own
+        issued[slot[i]]["labels"] = account["labels"]
 
 
 @inline

@@ -16,7 +16,7 @@ from cpmon.plugin import (
     Setup,
     SlidingOptions,
     hookimpl,
-    kernel,
+    scan,
 )
 
 _PROGRESS = np.dtype([(name, "f8") for name in ("row", "labels", "scores", "delay")])
@@ -37,6 +37,8 @@ class DtACIOptions(SlidingOptions):
     """The label delay, in predictions, at which the steps are halved. Without it, they ignore the delay."""
     leeway: float | None = Field(None, ge=1)
     """Keeps each level within this factor of alpha, and its set finite if that of alpha is."""
+    coarse: bool = False
+    """With `leeway`, a pending row keeps each expert's level in one byte, and not exactly in eight."""
 
 
 class DtACI(Method):
@@ -70,8 +72,10 @@ class DtACI(Method):
         super().__init__(setup, options)
         experts = len(options.gammas)
         self.levels, self.probabilities = np.full(experts, setup.alpha), np.full(experts, 1 / experts)
-        self._issued = setup.column("levels", experts)
-        self._gammas = np.array(options.gammas)
+        self._gammas, self._losses = np.array(options.gammas), np.empty(experts)
+        coarse = options.coarse and options.leeway
+        self._issued = setup.column("levels", experts, np.uint8 if coarse else np.float64)
+        grain = min(setup.alpha * coarse, 1) / 254 if coarse else 1.0
         self.progress = np.zeros(1, _PROGRESS)
         self._settings = (
             setup.alpha,
@@ -80,6 +84,8 @@ class DtACI(Method):
             options.patience or np.inf,
             options.leeway or np.inf,
             float(options.window or 0),
+            grain,
+            0.5 if coarse else 0.0,
         )
 
     def calibrate(self, block: Block, score: Floats) -> None:
@@ -87,8 +93,10 @@ class DtACI(Method):
 
     @hookimpl
     def level_update(self, block: Block, p_value: Floats) -> Floats:
-        experts = self.levels, self.probabilities, self._gammas, self._issued.values
-        return _follow(*experts, self.progress, block.slot, block.row, p_value, *self._settings)
+        experts = self.levels, self.probabilities, self._gammas, self._losses, self._issued.values
+        mean = np.zeros(len(p_value))
+        _follow(*experts, self.progress, block.slot, block.row, p_value, mean, *self._settings)
+        return mean
 
     def report(self) -> dict[str, float]:
         return {"level": float(self.levels @ self.probabilities)}
@@ -98,29 +106,33 @@ def default_eta(alpha: float, experts: int, horizon: int) -> float:
     return math.sqrt(3 * (math.log(2 * experts * horizon) + 1) / horizon) / (alpha * (1 - alpha))
 
 
-@kernel
+@scan
 def _follow(
     levels: Floats,
     probabilities: Floats,
     gammas: Floats,
-    issued: Floats,
+    losses: Floats,
+    issued: Array,
     progresses: Array,
     slot: Ints,
     row: Ints,
     p_value: Floats,
+    mean: Floats,
     alpha: float,
     eta: float,
     sigma: float,
     patience: float,
     leeway: float,
     window: float,
-) -> Floats:
-    progress, mean, losses = progresses[0], np.zeros(len(slot)), np.empty(len(levels))
+    grain: float,
+    rounding: float,
+) -> None:
+    progress = progresses[0]
     for i in range(len(slot)):
         if np.isnan(p_value[i]):
             progress["row"] = row[i]
             for j in range(len(levels)):
-                issued[slot[i], j] = levels[j]
+                issued[slot[i], j] = levels[j] / grain + rounding
                 mean[i] += probabilities[j] * levels[j]
             continue
         progress["delay"] += (progress["row"] - row[i] - progress["delay"]) / min(progress["labels"] + 1, 100)
@@ -132,7 +144,7 @@ def _follow(
             lowest = max(alpha / leeway, min(alpha, 1 / progress["scores"]))
             highest = min(alpha * leeway, (1 + alpha) / 2)
         for j in range(len(levels)):
-            margin = p_value[i] - issued[slot[i], j]
+            margin = p_value[i] - issued[slot[i], j] * grain
             losses[j] = alpha * margin - min(margin, 0.0)
             least = min(least, losses[j])
             levels[j] = min(max(levels[j] + pace * gammas[j] * (alpha - (margin <= 0)), lowest), highest)
@@ -143,4 +155,3 @@ def _follow(
             total += probabilities[j]
         for j in range(len(levels)):
             probabilities[j] = (1 - sigma) * probabilities[j] / total + sigma / len(levels)
-    return mean

@@ -5,7 +5,7 @@ from typing import Any
 from cpmon.plugin import Choice, Guarantee, InputError, Options, Policy, Schema
 
 WINDOW = 1000
-DRIFT = {"window": 4 * WINDOW, "gammas": (0.001, 0.002, 0.004), "patience": 10, "leeway": 2}
+DRIFT = {"window": 4 * WINDOW, "gammas": (0.001, 0.002, 0.004), "patience": 10, "leeway": 2, "coarse": True}
 """The learned score already follows the drift, so the level takes small steps. The window is long, or a burst
 of misses would widen the sets a second time after the score had made up for it."""
 
@@ -35,7 +35,7 @@ class Auto(Policy):
     guarantee = Guarantee(
         "Any T consecutive labels hold at most alpha T + 85 sqrt(alpha (1 - alpha)) + 4 D + 1 misses.",
         "Each label is one of the classes, and at most D others arrive between its prediction and itself. "
-        "Where labels are sampled (label_probability, shared timestamps) or held, it is those in the sample that count.",
+        "Where labels are sampled (label_probability, shared timestamps) or held, only those in the sample count.",
     )
 
     @classmethod

@@ -6,6 +6,7 @@ import pytest
 
 import cpmon
 from cpmon_methods.known_acquisition import KnownAcquisition
+from cpmon_regimes.auto import DRIFT
 from traffic import TASKS, log
 
 WARMUP = 1000
@@ -104,6 +105,22 @@ def test_late_labels_make_the_papers_dtaci_infinite_but_not_autos():
     paper, auto = (cpmon.replay(frame, warmup=WARMUP, label_delay=100, method=m) for m in ("dtaci", "auto"))
     assert paper.summary["infinite"] > 0.02
     assert auto.summary["infinite"] == 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_labels_thousands_of_rows_late_leave_coverage_steady(seed):
+    result = cpmon.replay(moved(seed, rows=61_000), warmup=WARMUP, label_delay=6000)
+    assert result.summary["alarms"] == []
+    # A window of 1,000 scores that never change gives about 0.01.
+    assert result.rows["covered"].to_numpy().reshape(-1, 2000).mean(axis=1).std() < 0.017
+
+
+def test_coarse_levels_change_little():
+    exact, coarse = (
+        cpmon.replay(moved(drift=2.0), label_delay=100, method="dtaci", options=DRIFT | {"coarse": each}).rows
+        for each in (False, True)
+    )
+    assert (exact["threshold"] / coarse["threshold"] - 1).abs().mean() < 0.002
 
 
 def test_patience_and_leeway_slow_and_hold_the_level():

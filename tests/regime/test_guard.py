@@ -12,10 +12,10 @@ INTERVAL, CLASSES = [-1.0, 1.0, 1.0], [0.1, 0.9, 0.999]
 class Table:
     """A guard behind a method that always asks for the same threshold."""
 
-    def __init__(self, alpha=0.1, fit=INTERVAL, threshold=0.0, rows=5000):
+    def __init__(self, alpha=0.1, fit=INTERVAL, threshold=0.0, rows=5000, ceiling=np.inf):
         classify = fit is CLASSES
         setup = Setup(alpha, 0, classify, ("a", "b", "c") * classify, (), np.zeros(0, bool))
-        self.guard, self.fit, self.threshold = Guard(setup), np.array([fit]), np.array([threshold])
+        self.guard, self.fit, self.threshold = Guard(setup, ceiling), np.array([fit]), np.array([threshold])
         setup.pending.compact(np.zeros(0, int), rows)
 
     def send(self, row, label=np.nan):
@@ -93,6 +93,26 @@ def test_hits_pay_the_debt_off():
     issued = Table().play([1e9] * 25 + [0] * 100)
     assert issued[25] > 1
     assert issued[-1] == 0
+
+
+def test_a_ceiling_holds_finite_thresholds_while_its_sets_cover():
+    assert (Table(threshold=50.0, ceiling=1.0).play([0] * 100) == 1).all()
+    assert Table(threshold=0.5, ceiling=1.0).send(0) == 0.5
+    assert Table(threshold=np.inf, ceiling=1.0).send(0) == np.inf
+
+
+def test_a_ceiling_that_is_too_low_is_lifted_before_the_sets_turn_infinite():
+    issued = Table(threshold=1000.0, ceiling=1.0).play([500] * 20)
+    assert 499 <= issued[15] <= 1000
+
+
+def test_the_count_of_labels_may_wrap_around():
+    table = Table()
+    table.guard.account["labels"] = 2**32 - 5
+    table.send(1)
+    table.play([0] * 10)
+    table.send(1, 0)
+    assert table.guard.account["delay"][0] == 1
 
 
 def test_no_set_is_empty():

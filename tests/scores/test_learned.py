@@ -1,10 +1,11 @@
+import numba
 import numpy as np
 import polars as pl
 import pytest
 
 import cpmon
 from cpmon.plugin import Block, Options, Setup
-from cpmon_scores.learned import Learned
+from cpmon_scores.learned import Learned, rough, vectors
 
 ROWS = 5000
 IDEAL = 4.125
@@ -44,8 +45,11 @@ def loss(log, last=2000, **settings):
 @pytest.mark.parametrize("delay", [0, 100])
 @pytest.mark.parametrize("features", [0, 16, 500])
 def test_it_costs_little_where_there_is_nothing_to_learn(features, delay):
-    log = noisy(features=features)
-    assert loss(log, delay=delay) < 1.03 * loss(log, score="absolute", delay=delay)
+    logs = [noisy(features=features, seed=seed) for seed in range(2)]
+    learned, plain = (
+        sum(loss(log, score=score, delay=delay) for log in logs) for score in ("learned", "absolute")
+    )
+    assert learned < 1.03 * plain
 
 
 @pytest.mark.parametrize(
@@ -93,6 +97,23 @@ def test_it_follows_the_latest_labels_only_while_they_are_fresh():
     log["label"] = log["prediction"] + error
     assert loss(log) < 1.1 * IDEAL
     assert loss(log, delay=100) < 1.1 * loss(log, score="absolute", delay=100)
+
+
+def test_it_changes_little_within_a_long_delay():
+    rows = replay(noisy(60_000), delay=5000)[20_000:]
+    reach = (rows["upper"] - rows["lower"]) / 2
+    # Take off what the threshold added, which leaves the score's own reach.
+    own = (reach / (1 + rows["threshold"])).to_numpy().reshape(-1, 1000).mean(axis=1)
+    assert np.abs(own[5:] / own[:-5] - 1).mean() < 0.015
+
+
+def test_a_straggler_does_not_slow_it():
+    log = noisy(12_000)
+    log["label"][10_000:] += 3 * log["x_0"][10_000:]
+    arrival = np.arange(12_000.0)
+    prompt = log | {"timestamp": 2 * arrival, "label_timestamp": 2 * arrival + 1}
+    arrival[1500] = 9990
+    assert loss(prompt | {"label_timestamp": 2 * arrival + 1}, delay=None) < 1.02 * loss(prompt, delay=None)
 
 
 def test_bounds_keep_near_an_edge_where_labels_pile_up():
@@ -203,4 +224,33 @@ def test_it_stays_small():
     log = noisy(100)
     score, _ = calibrated(log["label"], log["prediction"][:, None].copy(), np.ones((100, 16)))
     assert sum(array.nbytes for arrays in score.export().values() for array in arrays) < 150_000
-    assert sum(column[0].nbytes for column in score.setup.pending.export().values()) <= 60
+    assert sum(column[0].nbytes for column in score.setup.pending.export().values()) <= 23
+
+
+def test_rough_arithmetic_keeps_the_digits_that_it_claims():
+    for power in np.linspace(-700, 700, 1001):
+        value = np.exp(power)
+        assert rough.exp(power) == pytest.approx(value, rel=1e-4, abs=0)
+        assert rough.log(value) == pytest.approx(power, abs=1e-4)
+        assert rough.from_magnitude(np.uint16(rough.to_magnitude(value))) == pytest.approx(
+            value, rel=0.016, abs=0
+        )
+        for signed in (value, -value):
+            held = np.copysign(np.clip(value, 2**-16, 2**16), signed)
+            assert rough.from_short(np.int16(rough.to_short(signed))) == pytest.approx(
+                held, rel=1e-3, abs=2**-16
+            )
+    assert rough.from_short(rough.to_short(0.0)) == 0
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_vectors_compute_as_arrays_do(dtype):
+    def mix(rows):
+        first, second = vectors.load(rows[0], 8), vectors.load(rows[1], 8)
+        vectors.store(rows[2], vectors.gated(first * second - first, second) * 3 + 0.5)
+        return vectors.total(first + second)
+
+    rows = np.random.default_rng(0).integers(-9, 9, (3, 9)).astype(dtype)
+    first, second, last = rows[0, :8], rows[1, :8], rows[2, 8]
+    assert numba.njit(mix)(rows) == (first + second).sum()
+    assert rows[2].tolist() == [*(np.where(second > 0, first * second - first, 0) * 3 + 0.5), last]

@@ -36,13 +36,16 @@ class Learned(Score):
     def __init__(self, setup: Setup, options: Options) -> None:
         super().__init__(setup, options)
         self.learners = self._new_learners()
+        count = len(setup.categorical) + 1
         if setup.classify:
             self.trust = [stack.new_stacks(*classes.PRIORS)]
-            width = classes.KEPT + classes.KEPT_PER_CLASS * len(setup.classes)
+            self._scratch = classes.new_scratch(count, len(setup.classes))
+            self._kept = setup.column("signals", classes.kept_width(len(setup.classes)), np.int16)
         else:
             self.trust = [stack.new_stacks(*intervals.PRIORS), intervals.new_by_age()]
-            width = intervals.KEPT
-        self._kept = setup.column("signals", width, np.float32)
+            self._scratch = intervals.new_scratch(count)
+            self._kept = setup.column("signals", dtype=intervals.KEPT)
+            self.ceiling = intervals.CEILING / setup.alpha
 
     @classmethod
     def uses_features(cls, options: Options) -> bool:
@@ -54,17 +57,17 @@ class Learned(Score):
 
     def calibrate(self, block: Block) -> Floats:
         """Predict each row before learning from it. Then rehearse late labels, to learn what to trust."""
+        inputs.survey(self.learners[0], block.take(slice(_REHEARSED)))
+        codebook, last = self.learners[0].copy(), block.take(slice(-_REHEARSED, None))
         fit = self._rehearse(self.learners, block, 0)
-        last = block.take(slice(-_REHEARSED, None))
         for delay in stack.AGES[:0:-1]:
-            self._rehearse(self._new_learners(), last, delay)
+            self._rehearse([codebook.copy(), *self._new_learners()[1:]], last, delay)
         return fit
 
     def _rehearse(self, learners: list[Array], block: Block, delay: int) -> Floats:
         """Play labelled rows to new learners, each label after `delay` more rows, and return the fits."""
-        inputs.survey(learners[0], block.take(slice(_REHEARSED)))
-        learners[4]["row"] = block.row[0] - 1
-        kept = np.zeros((delay + 1, self._kept.values.shape[1]), np.float32)
+        learners[4]["labelled_row"] = block.row[0] - 1
+        kept = np.zeros((delay + 1, *self._kept.values.shape[1:]), self._kept.values.dtype)
         fits = []
         for first in range(0, len(block), _REHEARSED):
             issued = np.arange(first, min(first + _REHEARSED, len(block)))
@@ -77,9 +80,11 @@ class Learned(Score):
         return np.concatenate(fits)
 
     def _scan(self, learners: list[Array], kept: Array, block: Block) -> Floats:
-        scan: Callable[..., Floats] = classes.scan if self.setup.classify else intervals.scan
+        run: Callable[..., None] = classes.run if self.setup.classify else intervals.run
         events = block.is_label, block.slot, block.row, block.label, block.outputs, block.features
-        return scan(*learners, *self.trust, kept, *events)
+        fit = np.zeros((len(block), len(self.setup.classes) or 3))
+        run(*learners, *self.trust, *self._scratch, kept, *events, fit)
+        return fit
 
     def _new_learners(self) -> list[Array]:
         """Return a scan's first arrays: codebook, weights, memory, targets, and two of the recent past."""

@@ -6,21 +6,24 @@ with the model's own opinion, the newest label, and how much more often than exp
 
 import numpy as np
 
-from cpmon.plugin import Array, Bools, Floats, Ints, kernel
-from cpmon_scores.learned.inputs import encode
-from cpmon_scores.learned.network import AVERAGED, HIDDEN, STEPS, TRAINED, average, backward, forward, recall
-from cpmon_scores.learned.stack import SIGNALS, add_loss, age_group, blend, count_label, settle, trusted
+from cpmon.plugin import Array, Bools, Floats, Ints, reduction, scan
+from cpmon_scores.learned.inputs import encode, learn
+from cpmon_scores.learned.network import AVERAGED, STEPS, TRAINED, average, backward, forward, recall
+from cpmon_scores.learned.pace import PACE, labelled, predicted
+from cpmon_scores.learned.rough import exp, from_short, log, to_short
+from cpmon_scores.learned.stack import SIGNALS, WEIGHT, add_loss, age_group, count_label, settle, trusted
 
 RATES = (0.25, 0.03, 0.006)
 """How fast each of the running class frequencies forgets."""
 SEEN, EXPECTED = range(2)
 PRIORS = ([1.0, 0.5, 0.0, 0.0, 0.3],)
 
-# What is kept of a pending row: two numbers, then for each class the network's opinion and its surprises.
-_GROUP, _NEWEST, KEPT = range(3)
-KEPT_PER_CLASS = 1 + len(RATES)
+_MODEL, _NETWORK, _SURPRISE, _NEWEST = 0, 1, 2, 2 + len(RATES)
+"""The signals of a class. There is a surprise for each rate."""
+_GROUP, _NEWEST_CLASS, _HEED, _HEAD = range(4)
+"""What a pending row keeps, in 16 bits each. Then come the network's opinions and the surprises."""
 
-RECENT = np.dtype([("labels", "i8"), ("row", "i8"), ("label", "i8")])
+RECENT = np.dtype([*PACE, ("label", "i8")])
 
 _FLOOR = 1e-3
 """Added to each probability, over the number of classes: a model's certainty is not taken at its word."""
@@ -31,8 +34,18 @@ def new_frequencies(classes: int) -> Floats:
     return np.tile(np.array(RATES)[:, None], (2, 1, classes))
 
 
-@kernel
-def scan(
+def kept_width(classes: int) -> int:
+    return _HEAD + (_NEWEST - _NETWORK) * classes
+
+
+def new_scratch(inputs: int, classes: int) -> list[Array]:
+    """Return room for a row's codes, the network's outputs, each signal and chance, and two rows of a stack."""
+    floats = [np.zeros(shape) for shape in ((_NEWEST + 1, classes), classes, (2, SIGNALS))]
+    return [np.zeros(inputs, np.uint8), np.zeros(classes + 1, np.float32), *floats]
+
+
+@scan
+def run(
     codebook: Floats,
     weights: Array,
     memory: Array,
@@ -40,6 +53,11 @@ def scan(
     recents: Array,
     frequencies: Floats,
     stacks: Floats,
+    codes: Array,
+    out: Array,
+    signals: Floats,
+    chance: Floats,
+    spare: Floats,
     kept: Array,
     is_label: Bools,
     slot: Ints,
@@ -47,106 +65,133 @@ def scan(
     label: Floats,
     outputs: Floats,
     features: Array,
-) -> Floats:
+    fit: Floats,
+) -> None:
     recent, classes = recents[0], outputs.shape[1]
-    fit, codes = np.zeros(outputs.shape), np.empty(len(codebook), np.uint8)
-    signals, chance = np.zeros((classes + 1, SIGNALS)), np.empty(classes)
-    scratch = np.empty(2 * HIDDEN + classes + 1, np.float32)
-    hidden, blame, out = scratch[:HIDDEN], scratch[HIDDEN : 2 * HIDDEN], scratch[2 * HIDDEN :]
     for i in range(len(slot)):
         if label[i] < 0:
             continue
         own = kept[slot[i]]
-        recent["labels"] += is_label[i]
-        encode(codebook, features, outputs, i, recent["labels"] * is_label[i], codes)
+        if is_label[i]:
+            labelled(recent, row[i])
+            learn(codebook, features[i], outputs[i, 0], recent["labels"], recent["speed"])
+        encode(codebook, features[i], outputs[i, 0], codes)
         for k in range(classes):
-            signals[k, 0] = np.log(max(outputs[i, k], 0.0) + _FLOOR / classes)
+            signals[_MODEL, k] = log(max(outputs[i, k], 0.0) + _FLOOR / classes)
 
         if not is_label[i]:
-            forward(weights, AVERAGED, codes, hidden, out)
-            own[_GROUP], own[_NEWEST] = age_group(row[i] - recent["row"] - 1), recent["label"]
+            age, heed = predicted(recent, row[i])
+            own[_GROUP], own[_NEWEST_CLASS], own[_HEED] = age_group(age), recent["label"], to_short(heed)
+            forward(weights[AVERAGED], codes, out)
+            _keep(own, signals[_MODEL], out, frequencies, heed)
+            top = _chances(stacks[trusted(stacks, own[_GROUP]), 0], own, signals, chance)
             for k in range(classes):
-                at = KEPT + k * KEPT_PER_CLASS
-                own[at] = out[k] + _TEMPER * out[classes] * signals[k, 0]
-                for j in range(len(RATES)):
-                    own[at + 1 + j] = np.log(
-                        np.float32(frequencies[SEEN, j, k] / frequencies[EXPECTED, j, k])
-                    )
-        group = int(own[_GROUP])
-        stack = stacks[group if is_label[i] else trusted(stacks, group), 0]
-        for k in range(classes):
-            for j in range(KEPT_PER_CLASS):
-                signals[k, 1 + j] = own[KEPT + k * KEPT_PER_CLASS + j]
-            signals[k, 1 + KEPT_PER_CLASS] = k == own[_NEWEST]
-            chance[k] = blend(stack, signals[k])
-        top = _softmax(chance)
-        if not is_label[i]:
+                fit[i, k] = 1 - chance[k]
             # The likeliest class is in every set, so it scores 0 and the threshold need not pay for it.
-            for k in range(classes):
-                fit[i, k] = 0.0 if k == top else 1 - chance[k]
+            fit[i, top] = 0.0
             continue
 
-        recent["row"] = row[i]
         recent["label"] = truth = int(label[i])
         place = recall(recent["labels"], 0, len(memory))
         for j in range(len(codes)):
             memory[place, j] = codes[j]
         for k in range(classes):
-            targets[place, k] = signals[k, 0]
+            targets[place, k] = signals[_MODEL, k]
         targets[place, classes] = truth
-        count_label(stacks, group)
-        _judge(stack, group, signals, chance, truth)
-        _count(frequencies, targets[place], own, chance, truth)
+        count_label(stacks, own[_GROUP])
+        stack = stacks[own[_GROUP], 0]
+        _chances(stack, own, signals, chance)
+        _judge(stack, signals, chance, truth, recent["speed"], spare)
+        settle(stack, 5.0 * (1 + own[_GROUP]), recent["speed"], -np.inf, np.inf)
+        _count(frequencies, signals, chance, truth)
         for step in range(STEPS):
             place = recall(recent["labels"], step, len(memory))
-            past = memory[place]
-            length = forward(weights, TRAINED, past, hidden, out)
+            hidden = forward(weights[TRAINED], memory[place], out)
             _pull(targets[place], out, chance)
-            backward(weights, past, hidden, length, out, blame)
-        average(weights, len(codes), len(out), recent["labels"])
-    return fit
+            backward(weights[TRAINED], memory[place], hidden, out)
+        average(weights, len(codes), len(out), recent["labels"], recent["speed"])
 
 
-@kernel
+@scan
+def _keep(own: Array, logits: Floats, out: Array, frequencies: Floats, heed: float) -> None:
+    part, sharpen = own[_HEAD:], _TEMPER * out[-1]
+    for k in range(len(logits)):
+        part[k] = to_short(out[k] + sharpen * logits[k])
+    for j in range(len(RATES)):
+        part = own[_HEAD + (1 + j) * len(logits) :]
+        for k in range(len(logits)):
+            part[k] = to_short(heed * log(frequencies[SEEN, j, k] / frequencies[EXPECTED, j, k]))
+
+
+@scan
+def _chances(stack: Floats, own: Array, signals: Floats, chance: Floats) -> int:
+    """Fill `signals` from what was kept and `chance` from their blend, and return the likeliest class."""
+    for j in range(_NETWORK, _NEWEST):
+        part = own[_HEAD + (j - _NETWORK) * len(chance) :]
+        for k in range(len(chance)):
+            signals[j, k] = from_short(part[k])
+    newest, heed = np.uint16(own[_NEWEST_CLASS]), from_short(own[_HEED])
+    for k in range(len(chance)):
+        signals[_NEWEST, k], chance[k] = heed * (k == newest), 0.0
+    for j in range(len(signals)):
+        weight = stack[WEIGHT, j]
+        for k in range(len(chance)):
+            chance[k] += weight * signals[j, k]
+    return _softmax(chance)
+
+
+@reduction
+def _dot(first: Floats, second: Floats) -> float:
+    total = 0.0
+    for k in range(len(first)):
+        total += first[k] * second[k]
+    return total
+
+
+@reduction
+def _normalise(values: Floats) -> None:
+    total = 0.0
+    for k in range(len(values)):
+        total += values[k]
+    total = 1 / total
+    for k in range(len(values)):
+        values[k] *= total
+
+
+@scan
 def _softmax(values: Floats) -> int:
     """Turn logits into probabilities, and return the place of the largest."""
-    top, total = 0, 0.0
+    top, most = 0, values[0]
     for k in range(len(values)):
-        top = k if values[k] > values[top] else top
-    most = values[top]
+        if values[k] > most:
+            top, most = k, values[k]
     for k in range(len(values)):
-        values[k] = np.exp(max(values[k] - most, -50.0))
-        total += values[k]
-    for k in range(len(values)):
-        values[k] *= 1 / total
+        values[k] = exp(max(values[k] - most, -50.0))
+    _normalise(values)
     return top
 
 
-@kernel
-def _judge(stack: Floats, group: int, signals: Floats, chance: Floats, truth: int) -> None:
-    """Train a stack by the log loss. The last row of `signals` is room for their mean."""
-    mean = signals[-1]
-    for j in range(SIGNALS):
-        mean[j] = 0.0
-    for k in range(len(chance)):
-        for j in range(SIGNALS):
-            mean[j] += chance[k] * signals[k, j]
+@scan
+def _judge(stack: Floats, signals: Floats, chance: Floats, truth: int, share: float, spare: Floats) -> None:
+    """Add a `share` of a label's log loss to a stack."""
+    mean, gap = spare[0], spare[1]
+    for j in range(len(signals)):
+        mean[j] = _dot(chance, signals[j])
     # A label that was thought all but impossible may be noise, and counts for less.
     belief = chance[truth] / (chance[truth] + 0.03 / len(chance))
     for k in range(len(chance)):
         if k == truth or chance[k] > 0.01:
-            for j in range(SIGNALS):
-                signals[k, j] -= mean[j]
+            for j in range(len(signals)):
+                gap[j] = signals[j, k] - mean[j]
             pull = belief * (k == truth)
-            add_loss(stack, signals[k], pull, chance[k] + pull**2)
-    settle(stack, 5.0 * (1 + group), 1.0, -np.inf, np.inf)
+            add_loss(stack, gap, share * pull, share * (chance[k] + pull**2))
 
 
-@kernel
-def _count(frequencies: Floats, logits: Array, own: Array, chance: Floats, truth: int) -> None:
+@scan
+def _count(frequencies: Floats, signals: Floats, chance: Floats, truth: int) -> None:
     """Follow how often each class came, and how often the network expected it."""
     for k in range(len(chance)):
-        chance[k] = logits[k] + own[KEPT + k * KEPT_PER_CLASS]
+        chance[k] = signals[_MODEL, k] + signals[_NETWORK, k]
     _softmax(chance)
     for j in range(len(RATES)):
         rate = RATES[j]
@@ -156,14 +201,13 @@ def _count(frequencies: Floats, logits: Array, own: Array, chance: Floats, truth
             frequencies[EXPECTED, j, k] += rate * (chance[k] + rate - frequencies[EXPECTED, j, k])
 
 
-@kernel
+@scan
 def _pull(target: Array, out: Array, chance: Floats) -> None:
     """Replace the network's outputs by how hard the log loss pulls on each."""
-    classes, sharpen = len(chance), 0.0
-    for k in range(classes):
-        chance[k] = (1 + _TEMPER * out[classes]) * target[k] + out[k]
+    truth, sharpness = int(target[-1]), 1 + _TEMPER * out[-1]
+    for k in range(len(chance)):
+        chance[k] = sharpness * target[k] + out[k]
     _softmax(chance)
-    for k in range(classes):
-        out[k] = 2 * ((k == target[classes]) - chance[k])
-        sharpen += _TEMPER * out[k] * target[k]
-    out[classes] = sharpen
+    for k in range(len(chance)):
+        out[k] = 2 * ((k == truth) - chance[k])
+    out[-1] = 2 * _TEMPER * (target[truth] - _dot(chance, target))

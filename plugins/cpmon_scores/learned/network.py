@@ -3,25 +3,26 @@
 An input adds two vectors to the hidden layer: its slope times its value, and that of the bin it falls in.
 All vectors are rows of one table: for each input its slope, null and bins, then the bias, then the outputs.
 There are two tables. One takes the steps, and its running average makes the predictions.
-
-Loops run to an array's length, not to `HIDDEN`: at a constant the compiler unrolls them without vectorising.
 """
 
 import numpy as np
 
-from cpmon.plugin import Array, inline, kernel, reduction
+from cpmon.plugin import Array, scan
 from cpmon_scores.learned.inputs import MIDDLE, NULL
+from cpmon_scores.learned.rough import scattered
+from cpmon_scores.learned.vectors import Vector, gated, load, store, total
 
 HIDDEN = 32
 TRAINED, AVERAGED = range(2)
 STEPS = 3
-"""The steps taken at a label: one on its own row, and the rest on remembered ones."""
+"""The most steps taken at a label: one on its own row, and the rest on remembered ones."""
 
 _OUTPUT_RATE, _SLOPE_RATE, _BIN_RATE = 0.006, 0.04, 0.025
 _BIN_DECAY = 3e-4
 _AVERAGE_OVER, _AVERAGE_EVERY = 100, 32
-_GOLDEN = (5**0.5 - 1) / 2
-_ZERO, _ONE = np.float32(0), np.float32(1)
+_FIRST = np.eye(HIDDEN, dtype=np.float32)[0]
+_REST = 1 - _FIRST
+"""Masks of the hidden layer."""
 TINY = np.float32(1e-18)
 """Added to whatever decays, which would else end among the subnormal numbers, where arithmetic is slow."""
 
@@ -43,87 +44,72 @@ def new_memory(inputs: int, target_bytes: int) -> Array:
     return np.zeros((min(max(40_000 // (inputs + target_bytes), 256), 2048), inputs), np.uint8)
 
 
-@inline
+@scan
 def recall(labels: int, step: int, capacity: int) -> int:
     """Return where the row for a step is remembered: the newest first, then others evenly over the past."""
-    back = int((labels * (STEPS - 1) + step) * _GOLDEN % 1 * min(labels, capacity)) if step else 0
+    back = int(scattered(labels * (STEPS - 1) + step) * min(labels, capacity)) if step else 0
     return (labels - 1 - back) % capacity
 
 
-@inline
+@scan
 def _locate(code: int, stride: int) -> tuple[np.float32, np.uint64]:
     """Return a code's value, and how far its bin's row lies after its input's slope."""
-    if code == NULL:
-        return _ZERO, np.uint64(1)
-    return np.float32(code - MIDDLE) * np.float32(1 / 32), np.uint64(
-        2 + ((code - 1) * (stride - 2) * 258 >> 16)
-    )
+    value = np.float32(0 if code == NULL else code - MIDDLE) * np.float32(1 / 32)
+    return value, np.uint64(2 + ((code - 1) * (stride - 2) * 258 >> 16))
 
 
-@reduction
-def forward(weights: Array, table: int, codes: Array, hidden: Array, out: Array) -> float:
-    """Fill `hidden` and `out`, and return the squared length of `hidden`, whose first unit is always 1."""
-    bias = weights.shape[1] - len(out) - 1
+@scan
+def forward(table: Array, codes: Array, out: Array) -> Vector:
+    """Fill `out`, and return the hidden layer, whose first unit is always 1."""
+    bias = len(table) - len(out) - 1
     stride = bias // len(codes)
-    for unit in range(len(hidden)):
-        hidden[unit] = weights[table, bias, unit]
+    hidden = load(table[bias], HIDDEN)
     for j in range(len(codes)):
         value, offset = _locate(int(codes[j]), stride)
         slope = np.uint64(j * stride)
-        for unit in range(len(hidden)):
-            hidden[unit] += value * weights[table, slope, unit] + weights[table, slope + offset, unit]
-    hidden[0], length = _ONE, _ZERO
-    for unit in range(len(hidden)):
-        hidden[unit] = max(hidden[unit], _ZERO)
-        length += hidden[unit] * hidden[unit]
+        hidden = hidden + (load(table[slope], HIDDEN) * value + load(table[slope + offset], HIDDEN))
+    hidden = gated(hidden, hidden) * load(_REST, HIDDEN) + load(_FIRST, HIDDEN)
     for k in range(len(out)):
-        total = _ZERO
-        for unit in range(len(hidden)):
-            total += weights[table, bias + 1 + k, unit] * hidden[unit]
-        out[k] = total
-    return float(length)
+        out[k] = total(load(table[bias + 1 + k], HIDDEN) * hidden)
+    return hidden
 
 
-@kernel
-def backward(weights: Array, codes: Array, hidden: Array, length: float, pull: Array, blame: Array) -> None:
-    """Take a step that moves each output by its `pull`, after `forward` on the trained table."""
-    bias = weights.shape[1] - len(pull) - 1
+@scan
+def _add(row: Array, step: Vector) -> None:
+    store(row, load(row, HIDDEN) + step)
+
+
+@scan
+def backward(table: Array, codes: Array, hidden: Vector, pull: Array) -> None:
+    """Take a step that moves each output by its `pull`, after `forward` on the same table."""
+    bias = len(table) - len(pull) - 1
     stride = bias // len(codes)
-    rate = np.float32(_OUTPUT_RATE / (1 + length / 8))
-    for unit in range(len(hidden)):
-        blame[unit] = _ZERO
+    step, blame = hidden * (_OUTPUT_RATE / (1 + total(hidden * hidden) / 8)), hidden * 0
     for k in range(len(pull)):
-        force = pull[k]
-        if abs(force) > 1e-3:
-            for unit in range(len(hidden)):
-                blame[unit] += force * weights[TRAINED, bias + 1 + k, unit]
-                weights[TRAINED, bias + 1 + k, unit] += rate * force * hidden[unit]
-    share = min(1.0, np.sqrt(8 / len(codes)))
-    slope_rate, bin_rate = np.float32(_SLOPE_RATE * share), np.float32(_BIN_RATE * share)
-    hidden[0] = _ZERO
-    for unit in range(len(hidden)):
-        blame[unit] = blame[unit] if hidden[unit] > 0 else _ZERO
-        weights[TRAINED, bias, unit] += slope_rate * blame[unit]
+        if abs(pull[k]) > 1e-3:
+            blame = blame + load(table[bias + 1 + k], HIDDEN) * pull[k]
+            _add(table[bias + 1 + k], step * pull[k])
+    blame = gated(blame, hidden * load(_REST, HIDDEN)) * min(1.0, np.sqrt(8 / len(codes)))
+    slope_step, bin_step = blame * _SLOPE_RATE, blame * _BIN_RATE
+    _add(table[bias], slope_step)
     for j in range(len(codes)):
         value, offset = _locate(int(codes[j]), stride)
         slope = np.uint64(j * stride)
-        for unit in range(len(hidden)):
-            weights[TRAINED, slope, unit] += slope_rate * value * blame[unit]
-        for unit in range(len(hidden)):
-            weights[TRAINED, slope + offset, unit] += bin_rate * blame[unit]
+        _add(table[slope], slope_step * value)
+        _add(table[slope + offset], bin_step)
 
 
-@kernel
-def average(weights: Array, inputs: int, outputs: int, labels: int) -> None:
+@scan
+def average(weights: Array, inputs: int, outputs: int, labels: int, speed: float) -> None:
     """Every so many labels, let the bins decay and move the averaged table towards the trained one."""
     if labels % _AVERAGE_EVERY:
         return
     bias = weights.shape[1] - outputs - 1
-    stride = bias // inputs
-    rate = np.float32(min(1.0, _AVERAGE_EVERY / min(_AVERAGE_OVER, labels / 4)))
+    stride, slope = bias // inputs, 0
+    rate = speed * min(1.0, _AVERAGE_EVERY / min(_AVERAGE_OVER, labels / 4))
     for row in range(weights.shape[1]):
-        keep = np.float32(1 - _AVERAGE_EVERY * _BIN_DECAY) if row < bias and row % stride else _ONE
-        for unit in range(weights.shape[2]):
-            trained = weights[TRAINED, row, unit] * keep + TINY
-            weights[TRAINED, row, unit] = trained
-            weights[AVERAGED, row, unit] += rate * (trained - weights[AVERAGED, row, unit])
+        keep = 1 - _AVERAGE_EVERY * _BIN_DECAY if row < bias and row != slope else 1.0
+        slope += stride * (row == slope)
+        trained = load(weights[TRAINED, row], HIDDEN) * keep + TINY
+        store(weights[TRAINED, row], trained)
+        _add(weights[AVERAGED, row], (trained - load(weights[AVERAGED, row], HIDDEN)) * rate)

@@ -6,74 +6,77 @@ gets no weight. There is a stack for each age of the newest label.
 
 import numpy as np
 
-from cpmon.plugin import Floats, inline, kernel
+from cpmon.plugin import Floats, scan
+from cpmon_scores.learned.vectors import load, store, total
 
 SIGNALS = 8
-GRADIENT, WEIGHT, PRIOR, IDLE = range(SIGNALS, SIGNALS + 4)
-"""The rows of a stack that follow its matrix of second derivatives. `IDLE` starts with the number of labels
-since the last one of this age."""
+GRADIENT, WEIGHT, PRIOR, COUNTS = range(SIGNALS, SIGNALS + 4)
+"""The rows of a stack that follow its matrix of second derivatives. `COUNTS` holds these:"""
+IDLE, UNSETTLED, SHARES = range(3)
+"""The labels since the last of this age, the labels since the weights were solved for, and their worth."""
 
 AGES = (0, 2, 8, 32, 128)
 """A typical number of predictions since that of the newest label, for each stack."""
 
 _FORGETTING = 1e-3
 _STALE = 100
+_SETTLE_EVERY = 4
 
 
 def new_stacks(*priors: list[float]) -> Floats:
     """Return a stack for each age and prior, with the weights at the prior."""
     stacks = np.zeros((len(AGES), len(priors), SIGNALS + 4, SIGNALS))
     for place, prior in enumerate(priors):
-        stacks[:, place, WEIGHT:IDLE, : len(prior)] = prior
+        stacks[:, place, WEIGHT:COUNTS, : len(prior)] = prior
     return stacks
 
 
-@inline
+@scan
 def age_group(age: int) -> int:
     return (age >= 1) + (age >= 4) + (age >= 16) + (age >= 64)
 
 
-@kernel
+@scan
 def count_label(stacks: Floats, group: int) -> None:
     for other in range(len(stacks)):
-        stacks[other, 0, IDLE, 0] = 0 if other == group else stacks[other, 0, IDLE, 0] + 1
+        stacks[other, 0, COUNTS, IDLE] = 0 if other == group else stacks[other, 0, COUNTS, IDLE] + 1
 
 
-@kernel
+@scan
 def trusted(stacks: Floats, group: int) -> int:
     """Return this group, or an older one if only that gets labels, as when every tenth row is audited."""
     for older in range(group, len(stacks)):
-        if stacks[older, 0, IDLE, 0] < _STALE:
+        if stacks[older, 0, COUNTS, IDLE] < _STALE:
             return older
     return group
 
 
-@kernel
+@scan
 def blend(stack: Floats, signals: Floats) -> float:
-    total = 0.0
-    for j in range(SIGNALS):
-        total += stack[WEIGHT, j] * signals[j]
-    return total
+    return float(total(load(stack[WEIGHT], SIGNALS) * load(signals, SIGNALS)))
 
 
-@kernel
+@scan
 def add_loss(stack: Floats, signals: Floats, pull: float, curvature: float) -> None:
     """Add a term whose slope in the blend of these signals is minus `pull`."""
+    row = load(signals, SIGNALS)
+    store(stack[GRADIENT], load(stack[GRADIENT], SIGNALS) + row * pull)
     for j in range(SIGNALS):
-        stack[GRADIENT, j] += pull * signals[j]
-    for j in range(SIGNALS):
-        scaled = curvature * signals[j]
-        for k in range(SIGNALS):
-            stack[j, k] += scaled * signals[k]
+        store(stack[j], load(stack[j], SIGNALS) + row * (curvature * signals[j]))
 
 
-@kernel
+@scan
 def settle(stack: Floats, ridge: float, share: float, lowest: float, highest: float) -> None:
-    """Forget a `share` of one label's worth, and solve for each weight in turn within its bounds."""
-    lost = _FORGETTING * share
+    """Forget a `share` of one label's worth. Every few labels, solve for each weight in turn within bounds."""
+    counts = stack[COUNTS]
+    counts[UNSETTLED] += 1
+    counts[SHARES] += share
+    if counts[UNSETTLED] < _SETTLE_EVERY:
+        return
+    lost = _FORGETTING * counts[SHARES]
+    counts[UNSETTLED] = counts[SHARES] = 0
     for j in range(SIGNALS + 1):
-        for k in range(SIGNALS):
-            stack[j, k] *= 1 - lost
+        store(stack[j], load(stack[j], SIGNALS) * (1 - lost))
     for j in range(SIGNALS):
         stack[GRADIENT, j] += lost * ridge * (stack[PRIOR, j] - stack[WEIGHT, j])
     for j in range(SIGNALS):
