@@ -69,7 +69,7 @@ class Config(pydantic.BaseModel):
     """What gets thresholds of its own. By default all rows are pooled, unless the policy decides otherwise."""
     max_groups: int = Field(10_000, ge=1, le=1_000_000)
     max_segments: int = Field(100, ge=1, le=10_000)
-    max_versions: int = Field(8, ge=2, le=1000)
+    max_versions: int = Field(32, ge=2, le=1000)
 
     max_pending: int = Field(10_000_000, ge=1, le=1_000_000_000)
     max_age_days: float | None = Field(120, gt=0)

@@ -300,3 +300,52 @@ def test_a_batch_job_writes_metrics_and_exits_with_1_on_an_alarm(tmp_path, comma
         assert done.returncode == code, done.stderr
     assert json.loads(done.stdout)["predictions"] == 5000
     assert 'cpmon_predictions_total{monitor="model"} 5000' in (tmp_path / "cpmon.prom").read_text()
+
+
+@pytest.mark.parametrize("lag", [10, 60])
+def test_weekly_versions_stay_in_the_verdict_while_their_labels_are_the_newest(lag):
+    row = np.arange(150_000)
+    week = row // 14_000
+    label = np.random.default_rng(0).normal(size=len(row)) * np.where(week >= 1, 3, 1)
+    log = pl.DataFrame(
+        {
+            "id": row,
+            "timestamp": worlds.START + row * DAY / 2000,
+            "model_version": week,
+            "prediction": 0.0,
+            "label": label,
+        }
+    )
+    monitor, verdicts = cpmon.Monitor(method="split"), []
+    monitor.calibrate(log[:1000].drop("model_version"))
+    for day in range(1, 75):
+        monitor.record(log.slice(day * 2000, 2000).drop("label"))
+        monitor.observe(log.slice((day - lag) * 2000, 2000 * (day > lag)).select("id", "label"))
+        verdicts.append(monitor.status()["verdict"])
+    assert set(verdicts[lag + 7 :]) == {"failing"}
+    assert (monitor.status()["labelled"], monitor.status()["expired"]) == ((74 - lag) * 2000, 0)
+
+
+def served_with_audits(nights):
+    """Flagged rows are labelled within minutes, and audits every so many nights."""
+    rng, rows = np.random.default_rng(0), 120_000
+    flagged, time = rng.random(rows) < 0.15, np.arange(rows) * DAY / 5000
+    error, chance = rng.normal(size=rows) * np.where(flagged, 4, 1), np.where(flagged, 1, 0.03)
+    known = np.where(flagged, time + 600, (time // (nights * DAY) + 1) * nights * DAY)
+    half, middle = np.quantile(abs(error), 0.9), 10.0 * flagged
+    label = np.where(rng.random(rows) < chance, middle + error, np.nan)
+    times = {"timestamp": worlds.START + time, "label_timestamp": worlds.START + known}
+    served = {"prediction": middle, "lower": middle - half, "upper": middle + half}
+    return pl.DataFrame({**times, **served, "label": label, "label_probability": chance})
+
+
+@pytest.mark.parametrize("nights", [1, 7])
+@pytest.mark.parametrize("dropped", [[], ["prediction"]])
+def test_audits_that_come_later_than_flagged_rows_raise_no_alarm(nights, dropped):
+    summary = cpmon.replay(served_with_audits(nights).drop(dropped)).summary
+    assert (summary["verdict"], summary["alarms"]) == ("ok", [])
+
+
+def test_an_audit_of_served_bounds_notices_picked_labels_too():
+    summary = cpmon.replay(served_with_audits(1).select("lower", "upper", "label")).summary
+    assert (summary["labelled_only"], summary["verdict"], summary["alarms"]) == (True, "unknown", [])

@@ -28,10 +28,10 @@ from cpmon.engine.records import (
     NO_SLOT,
     REMEMBERED,
     drop_orphan,
-    expire,
     place_of,
     release,
     settle,
+    tick,
 )
 
 LOWEST, HIGHEST, OPTIONAL, GIVEN = range(4)
@@ -189,7 +189,9 @@ def admit(
     for i in range(len(events)):
         kind, first, label = events[i, KIND], events[i, KEY], events[i, LABEL]
         fault, named = _fault(events, i, limits), not np.isnan(first)
-        chance = events[i, LABEL_CHANCE] if events[i, LABEL_CHANCE] >= _SMALLEST_CHANCE else np.nan
+        chance = own_chance = (
+            events[i, LABEL_CHANCE] if events[i, LABEL_CHANCE] >= _SMALLEST_CHANCE else np.nan
+        )
         place = found = -1
         content = np.uint32(0)
         if fault:
@@ -229,7 +231,7 @@ def admit(
                 found,
                 book["predictions"],
                 time,
-                chance,
+                own_chance,
             )
             entry["stamp"] = book["clock"] if np.isnan(time) or time > book["clock"] else time
             _keep(events, i, slot, values, features)
@@ -246,24 +248,30 @@ def admit(
 
         arrived = events[i, TIME if outcome == ISSUED else LABEL_TIME]
         joined = outcome <= JOINED and not np.isnan(label)
-        if joined and not np.isnan(chance):
-            slots[slot]["chance"] = chance
         if joined and named:
             settle(book, records[found], label)
             _time_delay(book, slots[slot], arrived)
         for step in range(0 if outcome == ISSUED else 1, 2 if joined else 1):
+            if step and not np.isnan(chance):
+                slots[slot]["chance"] = chance
             is_label[made], slot_of[made], label_of[made] = step == 1, slot, label if step else np.nan
             _recall(made, slot, slots, values, features, row_of, outputs, inputs, columns)
             columns[made, ARRIVED_AT] = arrived
+            # Where the monitor only audits, the served upper bound, or set, stands for the output.
+            value = (
+                picking.output(outputs, made)
+                if outputs.shape[1]
+                else columns[made, LOGGED + 1 - book["classify"]]
+            )
             if not np.isnan(columns[made, CHANCE]):
                 detailed = True
-            elif outputs.shape[1]:
-                columns[made, CHANCE] = picking.note(book, outputs, made, row_of[made], step == 1)
+            elif np.isfinite(value):
+                columns[made, CHANCE] = picking.note(book, value, row_of[made], step == 1)
             made += 1
         if outcome == ISSUED and (
             book["pending"] > book["max_pending"] or not np.isnan(slots[slot]["stamp"])
         ):
-            expire(book, records, slots, slots[slot]["stamp"])
+            tick(book, records, slots, slots[slot]["stamp"])
 
         if book["classify"] and label < 0 and outcome in (WAITING, JOINED):
             outcome = UNKNOWN_CLASS

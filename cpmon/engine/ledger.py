@@ -10,7 +10,7 @@ from cpmon.engine.block import ARRIVED_AT, LOGGED, Block
 from cpmon.engine.events import FAULT, KEY, KIND, LABEL, LONE_LABEL, VALUES
 from cpmon.engine.jit import Floats, Ints, direct
 from cpmon.engine.pending import SCRATCH, Pending, compacted
-from cpmon.engine.records import BOOK, NO_SLOT, RECORD, REMEMBERED, SLOT, fill_index
+from cpmon.engine.records import BOOK, NO_SLOT, RECORD, REMEMBERED, SLOT, expire, fill_index
 from cpmon.engine.state import Stateful
 
 SLACK = 512
@@ -117,6 +117,9 @@ class Ledger(Stateful):
         """Return an answer for every prediction among the events. A repeat gets its first one."""
         answers = np.empty((len(events), issued.shape[1]))
         return answers[: self._answer(events, fates, issued, self.answers, answers)]
+
+    def expire(self, now: float) -> None:
+        expire(self.books[0], self.records, self.slots.values, now, np.inf)
 
     def known_labels(self) -> Floats:
         """Return the labels that are remembered, as events."""

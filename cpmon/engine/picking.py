@@ -31,7 +31,7 @@ PICKING = [
 
 
 @scan
-def _output(outputs: Floats, i: int) -> float:
+def output(outputs: Floats, i: int) -> float:
     """Return one number for a row's outputs: the prediction, a binary model's probability, or the highest."""
     value = outputs[i, outputs.shape[1] - 1]
     for k in range(outputs.shape[1] - 1 if outputs.shape[1] > 2 else 0):
@@ -42,13 +42,13 @@ def _output(outputs: Floats, i: int) -> float:
 @scan
 def take_reference(book: Any, outputs: Floats) -> None:
     """Start afresh from these calibration rows."""
-    book["origin"], book["mark"] = _output(outputs, 0), np.nan
+    book["origin"], book["mark"] = output(outputs, 0), np.nan
     for power in range(3):
         book["sums"][0, power] = book["sums"][1, power] = 0.0
     for power in range(2):
         book["reference"][power] = 0.0
         for i in range(len(outputs)):
-            book["reference"][power] += (_output(outputs, i) - book["origin"]) ** (power + 1) / len(outputs)
+            book["reference"][power] += (output(outputs, i) - book["origin"]) ** (power + 1) / len(outputs)
 
 
 @scan
@@ -62,11 +62,11 @@ def _differs(sums: Floats, mean: float, square: float) -> bool:
 
 
 @scan
-def note(book: Any, outputs: Floats, i: int, row: int, labelled: bool) -> float:
-    """Take in a prediction or a label. Returns a label's mark, or NaN."""
+def note(book: Any, value: float, row: int, labelled: bool) -> float:
+    """Take in a prediction or a label, by its row's output. Returns a label's mark, or NaN."""
     if np.isnan(book["origin"]):
-        book["origin"] = _output(outputs, i)
-    sums, value = book["sums"], _output(outputs, i) - book["origin"]
+        book["origin"] = value
+    sums, value = book["sums"], value - book["origin"]
     for power, term in enumerate((1.0, value, value * value)):
         sums[int(labelled), power] += term
         if labelled:

@@ -77,13 +77,19 @@ def release(book: Any, record: Any) -> None:
 
 
 @scan
-def expire(book: Any, records: Array, slots: Array, stamp: float) -> None:
-    """Give up the oldest pending predictions while they are too old or too many.
-
-    A single wrong time neither expires all others nor keeps them for ever: it takes a second row to confirm a leap.
-    """
+def tick(book: Any, records: Array, slots: Array, stamp: float) -> None:
+    """Move on to a prediction's time. It takes a second row to confirm a leap, so one wrong time does no harm."""
     now, latest = book["stamp"] if stamp - book["stamp"] > _LEAP else stamp, max(stamp, book["stamp"])
     book["stamp"] = stamp
+    expire(book, records, slots, now, latest)
+
+
+@scan
+def expire(book: Any, records: Array, slots: Array, now: float, latest: float) -> None:
+    """Give up the oldest pending predictions while they are too old or too many.
+
+    One that has no time, or one far ahead of the `latest`, counts from `now`.
+    """
     while book["oldest_slot"] < book["slots"]:
         oldest = slots[book["oldest_slot"]]
         if oldest["record"] >= 0 and records[oldest["record"]]["closed"] == 0:

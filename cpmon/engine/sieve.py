@@ -27,17 +27,19 @@ ALL_ORDINARY = np.zeros(0, np.int8)
 """The roles of a block in which every event is ordinary."""
 
 THINNING_SEED = 0x51E7E
-_RECOVERY = 1.002
-"""The lowest chance is forgotten by this factor at each label."""
+_FALL, _RISE = 0.9, 1.005
+"""The steps by which the floor follows the chances of predictions. It settles where one in twenty is below."""
+_RECOVERY = 1.0001
+"""If only labels have chances, the floor is their lowest, forgotten by this factor at each."""
 _SHORTEST, _BUCKETS, _MEMORY = 1e-3, 160, 4000
 """Lags are counted in buckets, four to a doubling from a millisecond on, and halved when
 they are this many more than ten times the predictions that await their cohort."""
 _QUANTILE, _MARGIN = 0.99, 1.5
-_OUTCOMES = 3
+_OUTCOMES = 4
 
 SIEVE = np.dtype(
-    [(name, "i8") for name in ("seed", "cursor", "newest_row", "timed", "tied", "labels")]
-    + [(name, "f8") for name in ("floor", "given", "horizon", "newest", "now", "previous", "total")]
+    [(name, "i8") for name in ("seed", "cursor", "newest_row", "timed", "tied", "labels", "foretold")]
+    + [(name, "f8") for name in ("floor", "lowest", "given", "horizon", "newest", "now", "previous", "total")]
     + [("lags", "f8", _BUCKETS), ("means", "f8", _OUTCOMES + 1), ("moments", "f8", (2, _OUTCOMES + 1))]
 )
 
@@ -49,7 +51,7 @@ class Sieve(Stateful):
 
     def __init__(self, ledger: Ledger, seed: int) -> None:
         self.sieves = np.zeros(2, SIEVE)
-        self.sieves["seed"], self.sieves["floor"] = seed ^ THINNING_SEED, 1.0
+        self.sieves["seed"], self.sieves[["floor", "lowest"]] = seed ^ THINNING_SEED, 1.0
         self.sieves["newest"] = self.sieves["now"] = self.sieves["previous"] = np.nan
         self.active = False
         """Whether any row has had a timestamp or a chance. Until then `sift` need not be called."""
@@ -106,11 +108,11 @@ class Sieve(Stateful):
 
 
 @scan
-def _count_lag(sieve: Any, lag: float, behind: int) -> None:
+def _count_lag(sieve: Any, lag: float, behind: int, weight: float) -> None:
     """Count by how long a label was overtaken, and set the horizon beyond nearly all such lags."""
     lags = sieve["lags"]
-    lags[min(int(4 * np.log2(lag / _SHORTEST)) + 1, _BUCKETS - 1) if lag >= _SHORTEST else 0] += 1
-    sieve["total"] += 1
+    lags[min(int(4 * np.log2(lag / _SHORTEST)) + 1, _BUCKETS - 1) if lag >= _SHORTEST else 0] += weight
+    sieve["total"] += weight
     if sieve["total"] >= _MEMORY + 10 * behind:
         sieve["total"] /= 2
         for bucket in range(_BUCKETS):
@@ -124,8 +126,8 @@ def _count_lag(sieve: Any, lag: float, behind: int) -> None:
 
 
 @scan
-def _relate(sieve: Any, lag: float, label: float, outputs: Floats, i: int) -> None:
-    """Update the covariances of the lag with the label, and with the side and the size of the model's error."""
+def _relate(sieve: Any, lag: float, label: float, chance: float, outputs: Floats, i: int) -> None:
+    """Update the covariances of the lag with the label, its chance, and the side and size of the model's error."""
     if outputs.shape[1] > 1:
         error = 1 - outputs[i, int(label)] if label >= 0 else 1.0
     else:
@@ -133,7 +135,8 @@ def _relate(sieve: Any, lag: float, label: float, outputs: Floats, i: int) -> No
     means, moments = sieve["means"], sieve["moments"]
     sieve["labels"] += 1
     lag_gap = np.sqrt(lag) - means[0]
-    for j, value in enumerate((np.sqrt(lag), np.arcsinh(label), np.sign(error), np.sqrt(abs(error)))):
+    picked = chance if chance > 0 else 1.0
+    for j, value in enumerate((np.sqrt(lag), np.arcsinh(label), picked, np.sign(error), np.sqrt(abs(error)))):
         gap = value - means[j]
         means[j] += gap / sieve["labels"]
         moments[0, j] += gap * (value - means[j])
@@ -174,11 +177,23 @@ def _predicted(sieve: Any, row: int, time: float) -> None:
 
 
 @scan
+def _foretell(sieve: Any, chance: float) -> None:
+    floor = sieve["floor"] if sieve["foretold"] else chance
+    sieve["floor"] = max(floor * _FALL, chance) if chance < floor else min(floor * _RISE, chance)
+    sieve["foretold"] = 1
+
+
+@scan
 def _sampled(sieve: Any, row: int, chance: float) -> bool:
+    """Whether a label is in the uniform sample. There is none until some of the least likely rows have labels."""
     if not chance > 0:
         return True
-    sieve["floor"] = min(sieve["floor"] * _RECOVERY, chance)
-    return bool(uniform(sieve["seed"], row) * chance <= sieve["floor"])
+    sieve["lowest"] = min(sieve["lowest"] * _RECOVERY, chance)
+    if not sieve["foretold"]:
+        sieve["floor"] = sieve["lowest"]
+    return bool(
+        uniform(sieve["seed"], row) * chance <= sieve["floor"] and sieve["lowest"] <= 2 * sieve["floor"]
+    )
 
 
 @scan
@@ -191,8 +206,10 @@ def _labelled(
     if columns[i, ARRIVED_AT] > sieve["now"]:
         sieve["now"] = columns[i, ARRIVED_AT]
     lag = max(sieve["newest"] - columns[i, ISSUED_AT], 0.0)
-    _relate(sieve, lag, label, outputs, i)
-    _count_lag(sieve, lag, behind)
+    _relate(sieve, lag, label, columns[i, CHANCE], outputs, i)
+    _count_lag(
+        sieve, lag, behind, min(sieve["floor"] / columns[i, CHANCE], 1.0) if columns[i, CHANCE] > 0 else 1.0
+    )
     gone = row < sieve["cursor"]
     if _horizon(sieve) and not columns[i, CHANCE] > 0:
         # Early labels look picked, and holding them is the remedy. Stragglers come in runs of the slowest.
@@ -239,7 +256,9 @@ def _sift(
             ripe = not timed or _labelled(sieve, row, i, label[i], outputs, columns, issued - cursor)
             role = ARRIVES + SAMPLED * sampled + MATURES * ripe
             held[slot] = label[i] if sampled and not ripe else np.inf
-        elif slot != SCRATCH:
+        elif columns[i, CHANCE] > 0:
+            _foretell(sieve, columns[i, CHANCE])
+        if not is_label[i] and slot != SCRATCH:
             held[slot], issued = np.nan, slot + 1
             if timed:
                 cursor = cursor if sieve["timed"] else slot

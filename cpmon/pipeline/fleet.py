@@ -67,9 +67,13 @@ class Fleet(Stateful):
             track.mend()
 
     def retired(self, model: Model) -> bool:
-        """Whether other versions have taken over from this one."""
-        latest = max(self.groups[model.group].values(), key=_recency)
-        return latest.last_row - model.last_row >= IDLE_ROWS and not latest.last_time - model.last_time < DAY
+        """Whether a version that has taken over from this one has labels enough to be judged in its place."""
+        return any(
+            other.last_row - model.last_row >= IDLE_ROWS
+            and not other.last_time - model.last_time < DAY
+            and (other.judged or not model.judged)
+            for other in self.groups[model.group].values()
+        )
 
     def _asleep(self, model: Model) -> bool:
         """Whether labels can pass this model by."""
@@ -164,11 +168,16 @@ class Fleet(Stateful):
             if elder := next((each for each in elders if len(each.sample) and not each.warming), None):
                 track.start_from(elder.sample)
 
+        # A version that makes no predictions has no clock of its own to expire them by.
+        now = max(versions.values(), key=_recency, default=model).last_time
+        for track in (track for each in versions.values() for track in each.tracks):
+            track.ledger.expire(now)
         named = [each for each in versions.values() if each.version != NONE]
         if full := version != NONE and len(named) >= self._layout.config.max_versions:
-            for totals, track in zip(
-                self.dropped, versions.pop(min(named, key=_recency).version).tracks, strict=True
-            ):
+            oldest = min(
+                named, key=lambda each: (each.count("pending") > 0 or not self.retired(each), each.last_row)
+            )
+            for totals, track in zip(self.dropped, versions.pop(oldest.version).tracks, strict=True):
                 totals.update(Counter(totals) + tally.closing(track))
         versions[version] = model
         return full

@@ -8,6 +8,7 @@ from cpmon.engine.state import Stateful
 from cpmon.pipeline.tape import Tape
 from cpmon.pipeline.track import Attempt, Track
 from cpmon.regime import history
+from cpmon.regime.alarms import EXPECTED_MISSES
 from cpmon.regime.audit import NO_SETS
 
 
@@ -26,6 +27,12 @@ class Model(Stateful):
     @property
     def last_time(self) -> float:
         return float(self.tracks[0].ledger.books["stamp"][0])
+
+    @property
+    def judged(self) -> bool:
+        """Whether it has had labels enough for a verdict."""
+        track = self.tracks[0]
+        return bool(track.audit.watches["recent"].max() * track.alpha >= EXPECTED_MISSES)
 
     def attempt(self, events: Floats, clock: float | None) -> list[Attempt]:
         attempts: list[Attempt] = []

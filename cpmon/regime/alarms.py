@@ -23,6 +23,8 @@ NEGLIGIBLE = 1.1
 """A miss rate within this factor of alpha is always tolerated."""
 RECENT, RECENT_UNITS = 1000, 10
 """Recent coverage is that of the fewest latest units that hold this many labels, and are this many."""
+EXPECTED_MISSES = 5
+"""The verdict is `unknown` until a healthy method would have missed this many labels."""
 LARGEST_STAKE = 500
 """A unit starts with as much evidence as it has labels, up to this many."""
 

@@ -49,10 +49,12 @@ def write(config: Config, summary: Mapping[str, Any]) -> list[str]:
         notes.append(
             f"There are more than {config.max_segments:,} segments; the rest count as (other). Raise max_segments."
         )
+    # The labels of a version that was dropped cannot be told from early ones.
     gone = summary["late_labels"] + summary["orphan_labels"]
+    gone += min(summary["waiting_labels"], summary["expired"]) if summary["parts"] else 0
     if gone > 0.01 * (summary["labelled"] + gone):
         notes.append(
-            f"{gone:,} labels found no prediction. If theirs expired, raise max_age_days or max_pending; "
+            f"{gone:,} labels found no prediction. If theirs expired, raise max_age_days, max_pending or max_versions; "
             "otherwise check that the ids agree."
         )
     return notes

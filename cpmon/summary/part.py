@@ -15,12 +15,9 @@ from cpmon.logs.layout import Layout
 from cpmon.pipeline import tally
 from cpmon.pipeline.forecaster import Forecaster, WarmUp
 from cpmon.pipeline.track import Track
-from cpmon.regime.alarms import ODDS, with_odds
+from cpmon.regime.alarms import EXPECTED_MISSES, ODDS, with_odds
 from cpmon.regime.audit import blind
 from cpmon.summary.figures import Summary, blank, headline, method_names, of_methods, of_slices
-
-EXPECTED_MISSES = 5
-"""The verdict is `unknown` until a healthy method would have missed this many labels."""
 
 
 def of_track(config: Config, layout: Layout, track: Track, serves: bool) -> Summary:
