@@ -14,6 +14,10 @@ class InputError(CpmonError, ValueError):
     """A call, setting or file has the wrong shape. Nothing was changed."""
 
 
+class EmptyLog(InputError):
+    """A log's files are sound, but hold no rows."""
+
+
 class PluginError(CpmonError):
     """A plugin failed to load, raised, or broke its contract. The monitor's state is whole."""
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from cpmon.regime.alarms import EXPECTED_MISSES
 from cpmon.regime.audit import LISTED
-from cpmon.summary.part import EXPECTED_MISSES
 
 Summary = Mapping[str, Any]
 
@@ -171,6 +171,8 @@ def _verdict(summary: Summary) -> str:
         f"against a target of {target(summary)}."
     )
     raised = [alarm for alarm in summary["alarms"] if alarm["method"] == name]
+    if rare := next((alarm for alarm in raised if "class" in alarm and alarm["cleared"] is None), None):
+        return f"Coverage of the class {rare['class']} has been failing since row {rare['row']:,}; overall, {lately}"
     if summary["verdict"] == "failing":
         since = f" since row {raised[-1]['row']:,}" if raised else ""
         before = f" It failed before, too, as early as row {raised[0]['row']:,}." if len(raised) > 1 else ""

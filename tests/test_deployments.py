@@ -9,6 +9,7 @@ import pytest
 
 import cpmon
 import worlds
+from cpmon import story
 from worlds import DAY, HOUR
 
 SEEDS = [0, 1]
@@ -343,9 +344,77 @@ def served_with_audits(nights):
 @pytest.mark.parametrize("dropped", [[], ["prediction"]])
 def test_audits_that_come_later_than_flagged_rows_raise_no_alarm(nights, dropped):
     summary = cpmon.replay(served_with_audits(nights).drop(dropped)).summary
-    assert (summary["verdict"], summary["alarms"]) == ("ok", [])
+    assert (summary["verdict"], alarms(summary), alarms(summary, "logged")) == ("ok", [], [])
 
 
 def test_an_audit_of_served_bounds_notices_picked_labels_too():
     summary = cpmon.replay(served_with_audits(1).select("lower", "upper", "label")).summary
     assert (summary["labelled_only"], summary["verdict"], summary["alarms"]) == (True, "unknown", [])
+
+
+def test_a_model_that_goes_blind_to_the_rare_class_raises_the_alarm():
+    log = worlds.fraud(0).with_row_index()[:47_000]
+    blind = (pl.col("index") >= 40_000) & (pl.col("label") == "fraud")
+    summary = cpmon.replay(
+        log.with_columns(p_fraud=pl.when(blind).then(pl.col("p_fraud") / 100).otherwise("p_fraud"))
+    ).summary
+    (alarm,) = summary["alarms"]
+    assert (summary["verdict"], alarm["class"], alarm["cleared"]) == ("failing", "fraud", None)
+    assert alarm["row"] > 39_000
+    assert "class fraud" in story.headline(summary).split("Far below")[0]
+
+
+def three_days():
+    row = np.arange(1800)
+    log = pl.DataFrame(
+        {"id": row, "shop": row % 3, "timestamp": worlds.START + row * DAY / 600, "prediction": 0.0}
+    )
+    return log, log.select("id", label=np.sin(row) * (1 + row / 300))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"label_delay": "1d"}, {"label_delay": 700}, {"label_delay": "1d", "by": "shop"}]
+)
+def test_labels_that_come_in_a_later_run_keep_their_delay_and_their_group(tmp_path, settings):
+    log, labels = three_days()
+    settings = settings | {
+        "method": "aci",
+        "calibration": log[:300].drop("timestamp").with_columns(label=labels["label"][:300]),
+    }
+    whole, runs = cpmon.replay(log, labels=labels[:1200], **settings), []
+    for day in range(3):
+        yesterdays = labels[max(600 * day - 600, 0) : 600 * day]
+        runs.append(
+            cpmon.replay(
+                log.slice(600 * day, 600), labels=yesterdays, state=tmp_path, **{} if day else settings
+            )
+        )
+    assert pl.concat([run.rows for run in runs]).drop("covered").equals(whole.rows.drop("covered"))
+    assert figures(runs[-1].summary) == figures(whole.summary)
+
+
+def test_a_warm_up_whose_labels_come_in_later_runs_loses_none_and_a_day_may_be_empty(tmp_path):
+    (log, labels), state = three_days(), tmp_path / "state"
+    for day in range(3):
+        due = labels[max(600 * day - 300, 0) : 600 * day + 300]
+        cpmon.replay(log.slice(600 * day, 600), labels=due, warmup=1000, state=state)
+    log.clear().write_csv(tmp_path / "empty.csv")
+    summary = cpmon.replay(tmp_path / "empty.csv", labels=labels[1500:], state=state).summary
+    assert [summary[key] for key in ("calibration", "labelled", "rejected", "waiting_labels")] == [
+        1000,
+        1800,
+        0,
+        0,
+    ]
+
+
+def test_days_without_ids_or_times_that_begin_alike_are_different_days(tmp_path):
+    settings = {
+        "state": tmp_path,
+        "method": "split",
+        "calibration": {"prediction": [0.0] * 50, "label": range(50)},
+    }
+    cpmon.replay({"prediction": [3, 1, 2], "label": [3.5, 1.5, 2.5]}, **settings)
+    for _ in range(2):
+        second = cpmon.replay({"prediction": [3, 1, 7], "label": [900, 800, 7.5]}, **settings)
+        assert (second.summary["predictions"], second.rows["covered"].to_list()) == (6, [False, False, True])

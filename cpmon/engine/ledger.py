@@ -118,6 +118,16 @@ class Ledger(Stateful):
         answers = np.empty((len(events), issued.shape[1]))
         return answers[: self._answer(events, fates, issued, self.answers, answers)]
 
+    def pending_rows(self, keys: Floats) -> tuple[Ints, Floats]:
+        """Return the row and time of the pending prediction that has each first half of a key, or -1 and NaN."""
+        records = self.records[self._open()]
+        records = records[np.argsort(records["first"])]
+        if not len(records):
+            return np.full(len(keys), -1), np.full(len(keys), np.nan)
+        nearest = records[np.minimum(np.searchsorted(records["first"], keys), len(records) - 1)]
+        slots, found = self.slots.values[nearest["slot"]], nearest["first"] == keys
+        return np.where(found, slots["row"], -1), np.where(found, slots["time"], np.nan)
+
     def expire(self, now: float) -> None:
         expire(self.books[0], self.records, self.slots.values, now, np.inf)
 

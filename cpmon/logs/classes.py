@@ -12,7 +12,19 @@ from cpmon.logs.tables import as_text
 MAX_CLASSES = 10_000
 MAX_AUDITED_CLASSES = 1024
 """Without probabilities, classes are learned from the labels and sets as they come, up to this many."""
-_FLAGS = {"0": 0, "1": 1, "no": 0, "yes": 1, "n": 0, "y": 1, "f": 0, "t": 1, "-1": 0, "negative": 0, "positive": 1}
+_FLAGS = {
+    "0": 0,
+    "1": 1,
+    "no": 0,
+    "yes": 1,
+    "n": 0,
+    "y": 1,
+    "f": 0,
+    "t": 1,
+    "-1": 0,
+    "negative": 0,
+    "positive": 1,
+}
 """A binary model's labels may only say whether it was the class that has the probability."""
 _OPPOSITES = {"1": "0", "true": "false", "yes": "no", "positive": "negative"}
 
@@ -52,7 +64,11 @@ class Classes(Stateful):
     def binary(cls, positive: str, labels: Iterable[str]) -> "Classes":
         """Return the classes behind a lone probability. The other is named as the labels name it."""
         others = {_plain(label): label.strip() for label in labels if label.strip().lower() not in NULLS}
-        if others.pop(_plain(positive), None) is None and len(others) > 1 and not others.keys() <= _FLAGS.keys():
+        if (
+            others.pop(_plain(positive), None) is None
+            and len(others) > 1
+            and not others.keys() <= _FLAGS.keys()
+        ):
             named = ", ".join(map(repr, list(others.values())[:5]))
             raise InputError(
                 f"the one probability is that of {positive!r}, but the labels are {named}; "

@@ -13,7 +13,7 @@ import polars as pl
 
 from cpmon.catalogue import Catalogue
 from cpmon.config import Config
-from cpmon.errors import InputError
+from cpmon.errors import EmptyLog, InputError
 from cpmon.logs import chunks
 from cpmon.logs.assembler import Assembler
 from cpmon.logs.formats import LogFormat
@@ -154,7 +154,8 @@ class _Pass:
         if self._labels and not self.findings.unreadable:
             return pl.DataFrame(schema=dict.fromkeys(sorted(self.names.of("id", "label")), pl.String))
         where = f"{paths[0]} has" if len(paths) == 1 else f"{paths[0]} and the other files have"
-        raise InputError(" ".join([f"{where} no rows.", *self.findings.notes()]).rstrip("."))
+        error = InputError if self.findings.unreadable else EmptyLog
+        raise error(" ".join([f"{where} no rows.", *self.findings.notes()]).rstrip("."))
 
     def without_outputs(self, path: Path, chunk: pl.DataFrame) -> InputError:
         file, chosen = LogFile(path, self.names, self._reading), self._assembler and self._assembler.format

@@ -20,7 +20,7 @@ def totals(track: Track) -> Tally:
 def recent(track: Track) -> Tally:
     """Return what each method's recent window holds."""
     counts: Tally = Counter()
-    for method, watch in enumerate(track.audit.watches):
+    for method, watch in zip(METHODS, track.audit.watches, strict=False):
         counts[f"{method} recent"] = int(watch["recent"] + watch["open"])
         counts[f"{method} recent_misses"] = int(watch["recent_misses"] + watch["open_misses"])
     return counts

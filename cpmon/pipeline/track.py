@@ -116,6 +116,7 @@ class Track(Stateful):
         """Drop what has been learned; the next prediction calibrates on these rows."""
         self.forecaster, self.sample, self.calibration = None, sample, len(sample)
         self.audit.restart(self.ledger.count("predictions"), None, METHODS)
+        self.audit.watch_class(self.ledger.count("predictions"), -1)
         self._forget()
 
     def attempt(self, events: Floats) -> Attempt:
@@ -254,6 +255,8 @@ class Track(Stateful):
             words = {"why": "", "evidence": "It was calibrated again.", "features": []}
             self.changes.append(change | {"method": forecaster.active().name} | words)
         self.audit.restart(forecaster.since, forecaster.worth, METHODS[:SERVED_ALREADY])
+        if self.build["per"] == "class" and len(self._layout.schema.classes) == 2:
+            self.audit.watch_class(forecaster.since, int(np.mean(calibrated.rows.label == 1) < 0.5))
         self._forget()
 
     def _setup(self, build: dict[str, Any]) -> Setup:

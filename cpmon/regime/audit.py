@@ -20,6 +20,8 @@ from cpmon.regime import alarms
 from cpmon.regime.history import STRETCH, STRETCHES, halve
 
 OWN, BASELINE, SERVED_ALREADY = METHODS = range(3)
+RARE = len(METHODS)
+"""A further watch, on the own sets' misses of a rare class that has its own threshold, which no pooled one shows."""
 THRESHOLD, ORIGIN, CELLS = range(3)
 """The fields of an answer. Its origin is (candidate + 1) * REGIMES + regime + 1, where -1 stands for none."""
 REGIMES = 8
@@ -44,6 +46,7 @@ SHEET = np.dtype(
             "shift",
             "rows",
             "logged_until",
+            "rare",
         )
     ]
 )
@@ -82,7 +85,7 @@ class Scope(NamedTuple):
 
 def _flips(events: int) -> Ints:
     """Return room for the method and row of each alarm that so many events can raise or clear."""
-    return np.empty((2 * len(METHODS) * events, 2), np.int64)
+    return np.empty((2 * (RARE + 1) * events, 2), np.int64)
 
 
 class Audit(Stateful):
@@ -91,13 +94,14 @@ class Audit(Stateful):
     state = ("sheet", "watches", "slices", "history", "alarms", "pending")
 
     def __init__(self, alpha: float, scope: Scope) -> None:
-        self.sheet, self.watches = np.zeros(1, SHEET), np.zeros(len(METHODS), WATCH)
+        self.sheet, self.watches = np.zeros(1, SHEET), np.zeros(RARE + 1, WATCH)
         self.sheet["classify"], self.sheet["classes"], self.sheet["shift"] = (
             scope.classes > 0,
             scope.classes,
             2,
         )
         self.sheet["forecasts"], self.sheet["watches_logged"] = scope.forecasts, scope.watches_logged
+        self.sheet["rare"] = -1
         self.sheet["segment"] = scope.segment_column if scope.segments else -1
         self.slices = np.zeros((scope.classes + scope.segments, len(METHODS), 3))
         """For each class and then each segment, by method: labels, their weight, and the weight of the misses."""
@@ -110,6 +114,11 @@ class Audit(Stateful):
         self._alpha, self._width, self._room = alpha, CELLS + scope.cells, 0
         self._flips, self._run = _flips(_FEW), direct(self, "_run", _run)
         self.restart(0, None, METHODS)
+
+    def watch_class(self, row: int, rare: int) -> None:
+        """Watch this class from this row on, or none if it is -1. Its window is taken to be as noisy as a short one."""
+        self.sheet["rare"] = rare
+        self.restart(row, round(3 / self._alpha), range(RARE, RARE + 1))
 
     def restart(self, row: int, calibration: int | None, methods: range) -> None:
         """Start alarms and recent coverage afresh. Labels of earlier rows then only add to the totals."""
@@ -308,9 +317,10 @@ def _run(
                         slices, sheet["classes"] + int(columns[i, sheet["segment"]]), m, miss, weight
                     )
             if role & MATURES and role & SAMPLED and row[i] >= watches[m]["since"] and not blind(m, chance):
-                for _ in range(alarms.weigh(watches[m], miss, columns[i, ISSUED_AT])):
-                    flips[flipped, 0], flips[flipped, 1] = m, sheet["rows"]
-                    flipped += 1
+                for w in range(m, RARE + 1 if m == OWN and label[i] == sheet["rare"] >= 0 else m + 1, RARE):
+                    for _ in range(alarms.weigh(watches[w], miss, columns[i, ISSUED_AT])):
+                        flips[flipped, 0], flips[flipped, 1] = w, sheet["rows"]
+                        flipped += 1
         if not classify and not stretch["examples"]:
             stretch["examples"], example = 1, stretch["example"]
             for j in range(2):

@@ -71,7 +71,7 @@ class Feeder(Stateful):
         label, row = label[row[first] >= start], row[first][row[first] >= start]
         lone = labels.fields[:, label]
         lone[GROUP] = fields[GROUP, row]
-        self.hold(lone, *self._due(row - start, lone[LABEL_TIME], None if times is None else times[row]))
+        self.hold(lone, *self.due(row - start, lone[LABEL_TIME], None if times is None else times[row]))
         return (
             start,
             self._predict(fields, start, None if times is None else times[start:], progress),
@@ -88,8 +88,8 @@ class Feeder(Stateful):
         self._feed(self.held, np.lexsort((self.after, self.held[LABEL_TIME])), 0, lambda _: None)
         self.held, self.after, self.moment = self.held[:, :0], self.after[:0], self.moment[:0]
 
-    def _due(self, row: Ints, known_at: Floats, times: Floats | None) -> tuple[Ints, Floats]:
-        """Return when the labels of these rows are due. A delay in time moves `known_at` too."""
+    def due(self, row: Ints, known_at: Floats, times: Floats | None) -> tuple[Ints, Floats]:
+        """Return when the labels of these rows, counted from the next, are due. A delay in time moves `known_at`."""
         after = self.rows + row + self._delay.rows + 1
         if times is None:
             return after, known_at
@@ -102,7 +102,7 @@ class Feeder(Stateful):
         stop = fields.shape[1]
         own = np.flatnonzero(~np.isnan(fields[LABEL, start:]))
         known_at = fields[LABEL_TIME, start:][own]
-        after, moment = self._due(own, known_at, None if times is None else times[own])
+        after, moment = self.due(own, known_at, None if times is None else times[own])
         fields[LABEL_TIME, start:][own] = known_at
         labels = ~(start + own)
         if len(self.after):
@@ -157,8 +157,8 @@ class Feeder(Stateful):
         else:
             rows = min(self._warmup - self.warmed, len(known))
             self.warming = self.warmed + rows < self._warmup
-        if not self.warmed and not last and self._layout.forecasts and np.isnan(known[:rows]).all():
-            # No label has come yet. The rows stay pending, and the monitor warms up from its first labels.
+        if not self.warmed and not last and self._layout.forecasts and np.isnan(known[rows * 3 // 4 :]).all():
+            # Their labels are still to come. The rows stay pending, and the monitor warms up from its first labels.
             self.warming, rows = False, 0
         if rows:
             sample = fields[:, :rows].copy()

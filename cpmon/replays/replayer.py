@@ -9,11 +9,12 @@ import polars as pl
 
 from cpmon import archive
 from cpmon.engine.events import VALUES
-from cpmon.errors import InputError
+from cpmon.errors import EmptyLog, InputError
 from cpmon.logs.columns import Header
 from cpmon.logs.files import Reader
 from cpmon.logs.tables import Rows
 from cpmon.monitor import Monitor
+from cpmon.pipeline.sample import MOST
 from cpmon.replays.folder import Folder
 from cpmon.replays.run import Run
 from cpmon.replays.schedule import Delay
@@ -53,9 +54,13 @@ class Replayer:
             raise InputError(f"warmup must be a whole number of rows, 0 or more, but it is {warmup!r}")
         if warmup and calibration is not None:
             raise InputError("give either a warm-up or calibration rows, not both")
-        delay, saved = Delay.read(label_delay), folder and folder.saved
-        ageless: dict[str, Any] = {"max_age_days": None}
-        self.monitor = resumed(saved, settings) if saved else Monitor(**ageless | settings)
+        saved = folder and folder.saved
+        if saved and label_delay is None:
+            label_delay = saved["label_delay"]
+        delay = Delay.read(label_delay)
+        # Should labels come too late for the warm-up rows, as many first labels calibrate instead.
+        defaults: dict[str, Any] = {"max_age_days": None, "warmup": min(warmup, MOST) if warmup else None}
+        self.monitor = resumed(saved, settings) if saved else Monitor(**defaults | settings)
         self._folder, self._format, self._reading = folder, format, reading
         self._usual, self._at_once = warmup is None and calibration is None, label_delay is None
         self._own_labels = labels is None
@@ -87,7 +92,7 @@ class Replayer:
             if progress:
                 progress(done, total)
 
-        frames = (frame for part in parts for frame in self._reader().predictions(part))
+        frames = (frame for part in parts for frame in self._frames(part))
         for frame, last in _chunks(frames, whole, self.monitor.config.by is not None):
             if not (len(frame) or (folder and folder.saved and frame.width)):
                 raise InputError("the log has no rows")
@@ -130,6 +135,15 @@ class Replayer:
             shown = ", ".join(unused[:20]) + ", ..." * (len(unused) > 20)
             notes.append(f"Left out: {shown}. Name features with --features.")
         return summary | {"notes": notes}
+
+    def _frames(self, part: Rows) -> Iterator[pl.DataFrame]:
+        try:
+            yield from self._reader().predictions(part)
+        except EmptyLog:
+            if not (self._folder and self._folder.saved):
+                raise
+            # A later day of a daily job may bring labels only.
+            yield pl.DataFrame(schema=dict.fromkeys(self.monitor.bound.layout.schema.available, pl.String))
 
     def _reader(self) -> Reader:
         self._readers.append(Reader(self.monitor.config, self._format, self._reading))
@@ -175,7 +189,9 @@ def even(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         yield pl.concat(gathered)
 
 
-def _chunks(frames: Iterable[pl.DataFrame], whole: bool, grouped: bool) -> Iterator[tuple[pl.DataFrame, bool]]:
+def _chunks(
+    frames: Iterable[pl.DataFrame], whole: bool, grouped: bool
+) -> Iterator[tuple[pl.DataFrame, bool]]:
     """Cut frames anew, wherever they were cut before. Yields each chunk with whether it is the last."""
     gathered, rows, cells = [], 0, CHUNK * _GROUPED if grouped else CHUNK
     for frame in frames:

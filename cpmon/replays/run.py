@@ -97,6 +97,12 @@ class Run(Stateful):
         named = bool(self.header.ids())
         prints = folder.row_prints(fields, self.monitor.bound.layout, named)
         if not named:
+            # Without times either, equal first rows prove nothing, so only the same log as a whole is recognised.
+            prints += (
+                np.uint64(0)
+                if self.header.role("timestamp")
+                else prints.sum() ^ folder.label_prints(fields[:VALUES]).sum()
+            )
             fields[KEY], fields[KEY + 1] = prints >> np.uint64(12), prints & np.uint64(0xFFF)
         new = ~state.seen(prints)
         if not named:
@@ -141,9 +147,11 @@ class Run(Stateful):
         """Reveal the labels that are left, and then those that no row of the log had the id of."""
         for feeder in self.feeders.values():
             feeder.finish()
-        strangers = np.flatnonzero(~self.labels.matched)
-        for first in range(0, len(strangers), EVENTS_AT_ONCE):
-            part = strangers[first : first + EVENTS_AT_ONCE]
+        self._feed_labels(np.flatnonzero(~self.labels.matched))
+
+    def _feed_labels(self, which: Ints) -> None:
+        for first in range(0, len(which), EVENTS_AT_ONCE):
+            part = which[first : first + EVENTS_AT_ONCE]
             self.monitor.feed(gather(self.labels.fields, part, self.monitor.bound.layout.width))
 
     def _read(self, frame: pl.DataFrame) -> tuple[Floats, pl.DataFrame]:
@@ -201,14 +209,21 @@ class Run(Stateful):
         return self.feeders[group]
 
     def _hold_strangers(self, fields: Floats) -> None:
-        """Let the labels of earlier runs' predictions arrive at their time, or else before the new rows."""
-        labels, groups = self.labels, dict(self._groups(fields))
-        for group in {*self.feeders, *groups}:
-            mine = ~(labels.fields[GROUP] > 0) | (labels.fields[GROUP] == group)
-            mine[labels.of(fields[:, groups.get(group, slice(0))])[1]] = False
-            held = labels.fields[:, mine]
-            held[GROUP] = group
-            self._feeder(group).hold(held, np.zeros(held.shape[1], np.int64), held[LABEL_TIME])
+        """Let the labels of earlier runs' predictions arrive when they are due, or else before the new rows."""
+        labels = self.labels
+        for _, rows in self._groups(fields):
+            labels.of(fields[:, rows])
+        unmatched = ~labels.matched
+        for model in self.monitor.bound.fleet.models():
+            row, time = model.tracks[0].ledger.pending_rows(labels.fields[KEY])
+            mine = (row >= 0) & np.isin(codes(labels.fields[GROUP]), (NONE, model.group))
+            if mine.any():
+                feeder, held = self._feeder(model.group), labels.fields[:, mine]
+                held[GROUP], unmatched[mine] = model.group, False
+                feeder.hold(
+                    held, *feeder.due(row[mine] - model.count("predictions"), held[LABEL_TIME], time[mine])
+                )
+        self._feed_labels(np.flatnonzero(unmatched))
 
     def _replay(
         self, fields: Floats, ids: pl.DataFrame, last: bool, progress: Callable[[int], None]
@@ -254,6 +269,7 @@ class Run(Stateful):
             "monitor": self.monitor.export(),
             "rows": self.rows,
             "calibration": self._calibration,
+            "label_delay": str(self._delay) if self._delay.rows or self._delay.seconds >= 0 else None,
             "feeders": feeders,
         }
 

@@ -18,6 +18,9 @@ class Delay(NamedTuple):
     rows: int = 0
     seconds: float = math.nan
 
+    def __str__(self) -> str:
+        return str(self.rows) if math.isnan(self.seconds) else f"{self.seconds:f}s"
+
     @classmethod
     def read(cls, given: int | str | timedelta | None) -> "Delay":
         """Read a number of predictions, or a duration such as `3d`."""

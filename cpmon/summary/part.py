@@ -16,7 +16,7 @@ from cpmon.pipeline import tally
 from cpmon.pipeline.forecaster import Forecaster, WarmUp
 from cpmon.pipeline.track import Track
 from cpmon.regime.alarms import EXPECTED_MISSES, ODDS, with_odds
-from cpmon.regime.audit import blind
+from cpmon.regime.audit import RARE, blind
 from cpmon.summary.figures import Summary, blank, headline, method_names, of_methods, of_slices
 
 
@@ -28,8 +28,15 @@ def of_track(config: Config, layout: Layout, track: Track, serves: bool) -> Summ
     for method, name in names.items():
         if name in methods:
             verdict = _verdict(track.audit.watches[method], track.alpha, blind(method, mark))
+            # If even the sets that are made for the rare class lose it, so do all others.
+            verdict = "failing" if track.audit.watches[RARE]["alarm"] else verdict
             methods[name] |= {"verdict": verdict, "alarm": verdict == "failing"}
     result = blank(config) | headline(counts, methods, serves, track.audit.still_logged)
+    rare = (
+        layout.classes
+        and layout.classes.names[1:2]
+        and layout.classes.names[int(track.audit.sheet["rare"][0])]
+    )
     result |= {
         "alpha": track.alpha,
         "task": "classification" if layout.classes else "regression",
@@ -44,7 +51,15 @@ def of_track(config: Config, layout: Layout, track: Track, serves: bool) -> Summ
         "label_horizon_seconds": track.sieve.horizon or None,
         "last_label_time": _number(book["last_label"]),
         "regime_changes": copy.deepcopy(track.changes),
-        "alarms": [alarm | {"method": names[alarm["method"]]} for alarm in track.audit.alarms],
+        "alarms": [
+            alarm
+            | (
+                {"method": result["served"], "class": rare}
+                if alarm["method"] == RARE
+                else {"method": names[alarm["method"]]}
+            )
+            for alarm in track.audit.alarms
+        ],
     }
     if isinstance(track.forecaster, Forecaster):
         # A plugin that still fails must not hide the counts.
