@@ -32,7 +32,7 @@ class Replayer:
 
     >>> replayer = Replayer(warmup=19, method="split")
     >>> frames = (pl.DataFrame({"prediction": 0, "label": [label]}) for label in [*range(1, 20), 18, 19])
-    >>> pl.concat(replayer.rows(even(frames)))["covered"].to_list(), replayer.summary()["coverage"]
+    >>> pl.concat(replayer.rows(frames))["covered"].to_list(), replayer.summary()["coverage"]
     ([True, False], 0.5)
     """
 
@@ -93,7 +93,7 @@ class Replayer:
                 progress(done, total)
 
         frames = (frame for part in parts for frame in self._frames(part))
-        for frame, last in _chunks(frames, whole, self.monitor.config.by is not None):
+        for frame, last in chunks(frames, whole, self.monitor.config.by is not None):
             if not (len(frame) or (folder and folder.saved and frame.width)):
                 raise InputError("the log has no rows")
             self._check(frame)
@@ -175,22 +175,8 @@ def resumed(saved: dict[str, Any], settings: dict[str, Any]) -> Monitor:
     return monitor
 
 
-def even(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-    """Cut frames anew, into chunks that do not depend on where they were cut before."""
-    gathered, rows = [], 0
-    for frame in frames:
-        gathered.append(frame)
-        rows, size = rows + len(frame), -(-CHUNK // frame.width)
-        while rows >= size:
-            joined = pl.concat(gathered)
-            yield joined[:size]
-            gathered, rows = [joined[size:]], rows - size
-    if rows:
-        yield pl.concat(gathered)
-
-
-def _chunks(
-    frames: Iterable[pl.DataFrame], whole: bool, grouped: bool
+def chunks(
+    frames: Iterable[pl.DataFrame], whole: bool = False, grouped: bool = False
 ) -> Iterator[tuple[pl.DataFrame, bool]]:
     """Cut frames anew, wherever they were cut before. Yields each chunk with whether it is the last."""
     gathered, rows, cells = [], 0, CHUNK * _GROUPED if grouped else CHUNK

@@ -13,7 +13,7 @@ from pyspark.sql import functions as sql
 from cpmon.errors import InputError
 from cpmon.logs.columns import Header
 from cpmon.replays import Replayer
-from cpmon.replays.replayer import even
+from cpmon.replays.replayer import chunks
 from cpmon.replays.run import OutOfOrder
 from cpmon.spark.job import TRANSIENT, Job, Names, arrow, failure, keyed, local, quoted, schema_of
 from cpmon.spark.shuffle import Pieces, shuffled
@@ -75,7 +75,8 @@ def _run(frame: DataFrame, by: Names, order: Names, options: dict[str, Any], sum
         if shared is not None:
             given["calibration"] = shared(key)
         replayer = Replayer(**job.options, **given)
-        for rows in replayer.rows(even(log)):
+        # Each part is read by itself, so parts must not follow Arrow's batches.
+        for rows in replayer.rows(part for part, _ in chunks(log)):
             if not summarise:
                 yield rows
         if summarise:
