@@ -1,5 +1,6 @@
 """Settles for a file what one cell cannot tell: the decimal mark, the order in dates, and the zone."""
 
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -163,8 +164,10 @@ class Spelling:
         zone = self._reading.timezone
         for value in sample:
             if _is_time(value, order, zone):
-                if zone is None and _counts(pl.Series([value])).count() == 0:
-                    self._findings.zoned.add(dates.parse(value, order).tzinfo is not None)
+                # A count since 1970 is no date, and says nothing of zones.
+                with suppress(ValueError):
+                    zoned = dates.parse(value, order).tzinfo is not None
+                    self._findings.zoned |= set() if zone or value.strip().isdigit() else {zoned}
                 return
         if sample and _is_time(sample[0], order, "UTC"):
             raise self._doubt(text, sample[0], "names no one zone", "timezone=NAME, as in America/Chicago")

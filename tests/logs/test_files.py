@@ -112,6 +112,11 @@ def test_typed_times(column):
     assert cells.times(frame["timestamp"]).values.tolist() == [1772323200]
 
 
+@pytest.mark.parametrize("text", ["2\x1c", "\u0662"])
+def test_a_count_that_only_python_takes_for_a_number_is_a_time(text):
+    assert cells.times(read({"prediction": [1], "timestamp": [text]})["timestamp"]).values.tolist() == [2]
+
+
 def test_a_time_without_a_zone_in_parquet_takes_the_setting():
     frame = read({"prediction": [1], "timestamp": [datetime(2026, 3, 1, 1)]}, {"timezone": "Europe/Berlin"})
     assert cells.times(frame["timestamp"]).values.tolist() == [1772323200]
