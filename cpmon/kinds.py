@@ -143,6 +143,8 @@ class Score(Plugin):
 
     pure: ClassVar[bool] = False
     """Whether the fit follows from the row alone and is returned at labels too. Then it need not be kept."""
+    ceiling: float = np.inf
+    """For a score that adapts: a policy issues no higher finite threshold unless such sets miss too often."""
 
     def score(self, block: Block) -> Floats:
         raise NotImplementedError

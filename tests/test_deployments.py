@@ -418,3 +418,97 @@ def test_days_without_ids_or_times_that_begin_alike_are_different_days(tmp_path)
     for _ in range(2):
         second = cpmon.replay({"prediction": [3, 1, 7], "label": [900, 800, 7.5]}, **settings)
         assert (second.summary["predictions"], second.rows["covered"].to_list()) == (6, [False, False, True])
+
+
+@pytest.mark.parametrize("key", ["label", "prediction"])
+def test_a_sorted_calibration_set_does_as_well_as_any(key):
+    log = worlds.canary(0, rows=4000).with_row_index("id").drop("x_a")
+    monitor = cpmon.Monitor()
+    monitor.calibrate(log[:1000].sort(key))
+    monitor.predict(log[1000:].drop("label"))
+    monitor.observe(log[1000:])
+    assert monitor.status()["coverage"] > 0.87
+
+
+def test_a_warm_up_of_one_batch_is_lenient_and_says_so():
+    summaries = [
+        cpmon.replay(worlds.stores(seed, days=150, count=300), warmup=300, method="split").summary
+        for seed in range(10)
+    ]
+    assert [alarms(summary) for summary in summaries] == [[]] * 10
+    assert "fewer than 5 timestamps" in " ".join(summaries[0]["notes"])
+
+
+def test_a_last_batch_that_misses_whole_is_not_ok():
+    log = worlds.stores(0, days=50, count=500)
+    assert (
+        cpmon.replay(log.with_columns(pl.col("label") + 100 * (pl.int_range(25_000) >= 24_500))).summary[
+            "verdict"
+        ]
+        == "unknown"
+    )
+
+
+def test_versions_past_the_cap_are_set_aside_while_all_are_in_use():
+    log = {"model_version": np.arange(1200) % 6, "prediction": np.zeros(1200), "label": np.ones(1200)}
+    summary = cpmon.replay(
+        log, calibration={"prediction": [0] * 20, "label": [1] * 20}, max_versions=4
+    ).summary
+    assert (summary["predictions"], summary["rejected_reasons"]) == (800, {"past_max_versions": 400})
+
+
+def test_a_version_that_was_rolled_back_weeks_ago_has_left_the_verdict():
+    row = np.arange(12_000)
+    bad = (row > 3000) & (row < 4000)
+    label = np.random.default_rng(0).normal(size=len(row)) * np.where(bad, 3, 1)
+    log = {
+        "timestamp": worlds.START + row * DAY / 200,
+        "model_version": bad,
+        "prediction": 0 * label,
+        "label": label,
+    }
+    assert cpmon.replay(log).summary["verdict"] == "ok"
+
+
+def test_chances_that_come_with_labels_apart_thin_the_warm_up_too():
+    log = worlds.audited(0).with_row_index("id")
+    labels = log.select("id", "label", "label_probability").drop_nulls()
+    apart = cpmon.replay(log.drop(labels.columns[1:]), labels=labels, method="split").summary
+    assert apart["mean_size"] == cpmon.replay(log, method="split").summary["mean_size"]
+
+
+def test_any_alpha_can_fail_the_verdict():
+    rng = np.random.default_rng(0)
+    label = np.concatenate(
+        [rng.normal(size=3000), np.where(rng.random(6000) < 0.08, 50, 0.8 * rng.normal(size=6000))]
+    )
+    summary = cpmon.replay({"prediction": 0 * label, "label": label}, alpha=[0.2, 0.01]).summary
+    assert (summary["verdict"], {alarm["alpha"] for alarm in summary["alarms"]}) == ("failing", {0.01})
+
+
+def test_days_whose_rows_are_sorted_by_chance_raise_no_alarm():
+    log = served_with_audits(1).select(
+        "lower", "upper", "label", "label_probability", day=pl.int_range(120_000) // 10_000
+    )
+    assert (
+        cpmon.replay(
+            log.sort("day", "label_probability").with_columns(timestamp=pl.col("day") * DAY)
+        ).summary["alarms"]
+        == []
+    )
+
+
+@pytest.mark.parametrize("honest_days", [0.01, 30])
+def test_chargebacks_that_come_sooner_or_later_than_other_labels_raise_no_alarm(honest_days):
+    log = worlds.fraud(0, rows=40_000).with_columns(timestamp=worlds.START + pl.int_range(40_000) * DAY / 600)
+    days = np.where(log["label"] == "fraud", np.random.default_rng(0).gamma(2, 2.5, len(log)), honest_days)
+    summary = cpmon.replay(log.with_columns(label_timestamp=pl.col("timestamp") + days * DAY)).summary
+    assert (summary["alarms"], summary["verdict"]) == ([], "ok")
+
+
+def test_auto_does_not_learn_from_the_first_labels_of_a_rush():
+    rows = 300_000
+    time, minutes = np.arange(rows) * 3000 / rows, 20 + 35 * np.random.default_rng(0).gamma(6, 1 / 6, rows)
+    times = {"timestamp": worlds.START + time, "label_timestamp": worlds.START + time + 60 * minutes}
+    result = cpmon.replay({**times, "prediction": np.full(rows, 55.0), "label": minutes}, warmup=1000)
+    assert result.rows["covered"][-30_000:].mean() > 0.87

@@ -12,8 +12,8 @@ from cpmon.engine.jit import Floats, Ints, scan
 KIND, FAULT, KEY, _, GROUP, VERSION, LABEL, LABEL_TIME, TIME, LABEL_CHANCE, VALUES = range(11)
 """The fields of an event. FAULT is 0 or the field that could not be read; the key takes two fields."""
 
-NO_LABEL, IN_CALIBRATION = GROUP, VERSION
-"""Faults of a whole row. They take the numbers of two fields that can have none."""
+NO_LABEL, IN_CALIBRATION, NO_ROOM = GROUP, VERSION, KEY + 1
+"""Faults of a whole row. They take the numbers of fields that can have none."""
 
 PREDICTION, LONE_LABEL, OWN_LABEL = 0.0, 1.0, 2.0
 """The kinds. An own label came in its prediction's row, repeats that row's values, and shares its fate."""

@@ -8,9 +8,9 @@ import numpy as np
 from cpmon.engine import admission
 from cpmon.engine.block import ARRIVED_AT, LOGGED, Block
 from cpmon.engine.events import FAULT, KEY, KIND, LABEL, LONE_LABEL, VALUES
-from cpmon.engine.jit import Floats, Ints, direct
+from cpmon.engine.jit import Bools, Floats, Ints, direct
 from cpmon.engine.pending import SCRATCH, Pending, compacted
-from cpmon.engine.records import BOOK, NO_SLOT, RECORD, REMEMBERED, SLOT, expire, fill_index
+from cpmon.engine.records import BOOK, NO_SLOT, RECORD, REMEMBERED, SLOT, expire, fill_index, find_predictions
 from cpmon.engine.state import Stateful
 
 SLACK = 512
@@ -117,6 +117,9 @@ class Ledger(Stateful):
         """Return an answer for every prediction among the events. A repeat gets its first one."""
         answers = np.empty((len(events), issued.shape[1]))
         return answers[: self._answer(events, fates, issued, self.answers, answers)]
+
+    def mark_predicted(self, keys: Floats, found: Bools) -> None:
+        find_predictions(self._index, self.records, keys, found)
 
     def pending_rows(self, keys: Floats) -> tuple[Ints, Floats]:
         """Return the row and time of the pending prediction that has each first half of a key, or -1 and NaN."""

@@ -61,6 +61,15 @@ def fill_index(index: Array, records: Array, count: int) -> None:
 
 
 @scan
+def find_predictions(index: Array, records: Array, keys: Array, found: Array) -> None:
+    """Mark the keys, a row each, that are those of predictions."""
+    for i in range(len(keys)):
+        record = -1 if np.isnan(keys[i, 0]) else index[place_of(index, records, keys[i, 0], keys[i, 1])]
+        if record >= 0 and records[record]["slot"] != NO_SLOT:
+            found[i] = True
+
+
+@scan
 def settle(book: Any, record: Any, label: float) -> None:
     """Close a prediction, with NaN for its label if it expired."""
     book["settled"] += 1

@@ -27,20 +27,41 @@ ALL_ORDINARY = np.zeros(0, np.int8)
 """The roles of a block in which every event is ordinary."""
 
 THINNING_SEED = 0x51E7E
-_FALL, _RISE = 0.9, 1.005
-"""The steps by which the floor follows the chances of predictions. It settles where one in twenty is below."""
+_CHANCES, _BELOW_FLOOR, _CHANCE_MEMORY = 32, 0.05, 2e6
+"""Predictions' chances are counted in buckets, one to a halving, to find the floor that this share is below."""
 _RECOVERY = 1.0001
 """If only labels have chances, the floor is their lowest, forgotten by this factor at each."""
 _SHORTEST, _BUCKETS, _MEMORY = 1e-3, 160, 4000
 """Lags are counted in buckets, four to a doubling from a millisecond on, and halved when
 they are this many more than ten times the predictions that await their cohort."""
 _QUANTILE, _MARGIN = 0.99, 1.5
+_FIRST_LAGS = 30
+"""No prediction is passed over before so many labels have shown how late others may be."""
 _OUTCOMES = 4
 
 SIEVE = np.dtype(
-    [(name, "i8") for name in ("seed", "cursor", "newest_row", "timed", "tied", "labels", "foretold")]
-    + [(name, "f8") for name in ("floor", "lowest", "given", "horizon", "newest", "now", "previous", "total")]
-    + [("lags", "f8", _BUCKETS), ("means", "f8", _OUTCOMES + 1), ("moments", "f8", (2, _OUTCOMES + 1))]
+    [(name, "i8") for name in ("seed", "cursor", "newest_row", "timed", "tied", "labels")]
+    + [
+        (name, "f8")
+        for name in (
+            "floor",
+            "lowest",
+            "foretold",
+            "complete",
+            "given",
+            "horizon",
+            "newest",
+            "now",
+            "previous",
+            "total",
+        )
+    ]
+    + [
+        ("chances", "f8", (2, _CHANCES)),
+        ("lags", "f8", _BUCKETS),
+        ("means", "f8", _OUTCOMES + 1),
+        ("moments", "f8", (2, _OUTCOMES + 1)),
+    ]
 )
 
 
@@ -51,7 +72,7 @@ class Sieve(Stateful):
 
     def __init__(self, ledger: Ledger, seed: int) -> None:
         self.sieves = np.zeros(2, SIEVE)
-        self.sieves["seed"], self.sieves[["floor", "lowest"]] = seed ^ THINNING_SEED, 1.0
+        self.sieves["seed"], self.sieves[["floor", "lowest", "complete"]] = seed ^ THINNING_SEED, 1.0
         self.sieves["newest"] = self.sieves["now"] = self.sieves["previous"] = np.nan
         self.active = False
         """Whether any row has had a timestamp or a chance. Until then `sift` need not be called."""
@@ -70,7 +91,11 @@ class Sieve(Stateful):
     @property
     def horizon(self) -> float:
         """How many seconds a label is held at the most, now."""
-        return float(_horizon(self.sieves[0]))
+        return float(_horizon(self.sieves[0])) if self.active else 0.0
+
+    @property
+    def completes(self) -> bool:
+        return self.active and _completes(self.sieves[0])
 
     def sift(self, block: Block) -> tuple[Block, Array]:
         self.active, self._last = True, block
@@ -158,6 +183,12 @@ def _horizon(sieve: Any) -> float:
 
 
 @scan
+def _completes(sieve: Any) -> bool:
+    """Whether holding labels fills their cohorts. Early labels that looked picked were then merely early."""
+    return bool(sieve["complete"] > 0.5 and _horizon(sieve) > 0)
+
+
+@scan
 def _first_slot(slots: Array, row: int) -> int:
     """Return the first slot whose prediction is this row or a later one."""
     low, high = SCRATCH + 1, len(slots)
@@ -178,9 +209,28 @@ def _predicted(sieve: Any, row: int, time: float) -> None:
 
 @scan
 def _foretell(sieve: Any, chance: float) -> None:
-    floor = sieve["floor"] if sieve["foretold"] else chance
-    sieve["floor"] = max(floor * _FALL, chance) if chance < floor else min(floor * _RISE, chance)
-    sieve["foretold"] = 1
+    """Count a prediction's chance. Each bucket also keeps the lowest that it has had."""
+    counts, lowest, bucket = (
+        sieve["chances"][0],
+        sieve["chances"][1],
+        min(int(-np.log2(chance)), _CHANCES - 1),
+    )
+    lowest[bucket] = min(lowest[bucket], chance) if counts[bucket] else chance
+    counts[bucket] += 1
+    sieve["foretold"] += 1
+    if sieve["foretold"] >= _CHANCE_MEMORY:
+        sieve["foretold"] /= 2
+        for bucket in range(_CHANCES):
+            counts[bucket] /= 2
+
+
+@scan
+def _floor(sieve: Any) -> float:
+    bucket, below = _CHANCES, 0.0
+    while below <= _BELOW_FLOOR * sieve["foretold"]:
+        bucket -= 1
+        below += sieve["chances"][0, bucket]
+    return float(sieve["chances"][1, bucket])
 
 
 @scan
@@ -189,8 +239,7 @@ def _sampled(sieve: Any, row: int, chance: float) -> bool:
     if not chance > 0:
         return True
     sieve["lowest"] = min(sieve["lowest"] * _RECOVERY, chance)
-    if not sieve["foretold"]:
-        sieve["floor"] = sieve["lowest"]
+    sieve["floor"] = _floor(sieve) if sieve["foretold"] else sieve["lowest"]
     return bool(
         uniform(sieve["seed"], row) * chance <= sieve["floor"] and sieve["lowest"] <= 2 * sieve["floor"]
     )
@@ -211,9 +260,14 @@ def _labelled(
         sieve, lag, behind, min(sieve["floor"] / columns[i, CHANCE], 1.0) if columns[i, CHANCE] > 0 else 1.0
     )
     gone = row < sieve["cursor"]
-    if _horizon(sieve) and not columns[i, CHANCE] > 0:
-        # Early labels look picked, and holding them is the remedy. Stragglers come in runs of the slowest.
-        columns[i, CHANCE] = NO_EVIDENCE if gone and lag else np.nan
+    # Stragglers come in runs of the slowest, unless lateness has proved unrelated to the outcome.
+    if (
+        gone
+        and lag
+        and not columns[i, CHANCE] > 0
+        and (_horizon(sieve) or not (sieve["horizon"] or sieve["given"] == 0))
+    ):
+        columns[i, CHANCE] = NO_EVIDENCE
     return bool(gone)
 
 
@@ -222,7 +276,7 @@ def _ripe(sieve: Any, book: Any, entry: Any, behind: int) -> bool:
     """Whether to go on without this prediction's label, with so many predictions behind it."""
     if behind > book["max_pending"] or sieve["now"] - entry["time"] > book["max_age"]:
         return True
-    if entry["row"] > sieve["newest_row"] or np.isnan(sieve["newest"]):
+    if entry["row"] > sieve["newest_row"] or sieve["labels"] < _FIRST_LAGS:
         return False
     age = sieve["newest"] - entry["time"] if np.isnan(sieve["given"]) else sieve["now"] - entry["time"]
     return not 0 <= age < _horizon(sieve)
@@ -256,6 +310,8 @@ def _sift(
             ripe = not timed or _labelled(sieve, row, i, label[i], outputs, columns, issued - cursor)
             role = ARRIVES + SAMPLED * sampled + MATURES * ripe
             held[slot] = label[i] if sampled and not ripe else np.inf
+            if columns[i, CHANCE] <= 0 and not ripe:
+                slots[slot]["chance"] = columns[i, CHANCE]
         elif columns[i, CHANCE] > 0:
             _foretell(sieve, columns[i, CHANCE])
         if not is_label[i] and slot != SCRATCH:
@@ -270,7 +326,11 @@ def _sift(
         while sieve["timed"] and cursor < issued:
             if np.isnan(held[cursor]) and not _ripe(sieve, books[0], slots[cursor], issued - cursor):
                 break
+            sieve["complete"] += ((not np.isnan(held[cursor])) - sieve["complete"]) / 200
+            if slots[cursor]["chance"] <= 0 and _completes(sieve):
+                slots[cursor]["chance"] = np.nan
             if cursor == slot and count == own + 1:
+                columns[i, CHANCE] = slots[slot]["chance"]
                 steps[own, 1] = role | MATURES
             elif np.isfinite(held[cursor]):
                 steps[count, 0], steps[count, 1] = ~cursor, SAMPLED | MATURES

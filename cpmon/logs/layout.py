@@ -21,6 +21,7 @@ from cpmon.engine.events import (
     LABEL_TIME,
     LONE_LABEL,
     NO_LABEL,
+    NO_ROOM,
     PREDICTION,
     TIME,
     VALUES,
@@ -146,6 +147,7 @@ class Layout(Stateful):
         return {
             KEY: "no_id",
             NO_LABEL: "calibration_without_label",
+            NO_ROOM: "past_max_versions",
             IN_CALIBRATION: "repeats_calibration",
             LABEL: "bad_label",
             LABEL_CHANCE: "bad_label_probability",

@@ -18,8 +18,10 @@ from cpmon.pipeline.track import DAY, Track
 from cpmon.recipe import Recipe
 from cpmon.regime.audit import CELLS
 
-IDLE_ROWS = 10_000
-"""A version retires when others have made this many predictions since its last, over a day if rows have times."""
+IDLE_ROWS, IDLE_DAYS = 10_000, 7
+"""A version is left behind once others have made so many predictions since its last, over at least a day if rows
+have times, or else after so many days."""
+_OUT_OF_USE = 1000
 
 Fed = tuple[Sequence[Floats], Ints, bool]
 """What became of some events: for each alpha an answer to each prediction, for each event a row that starts
@@ -68,11 +70,19 @@ class Fleet(Stateful):
 
     def retired(self, model: Model) -> bool:
         """Whether a version that has taken over from this one has labels enough to be judged in its place."""
-        return any(
-            other.last_row - model.last_row >= IDLE_ROWS
-            and not other.last_time - model.last_time < DAY
-            and (other.judged or not model.judged)
-            for other in self.groups[model.group].values()
+        for other in self.groups[model.group].values():
+            rows, time = other.last_row - model.last_row, other.last_time - model.last_time
+            left = (rows >= IDLE_ROWS and not time < DAY) or (rows > 0 and time >= IDLE_DAYS * DAY)
+            if left and (other.judged or not model.judged):
+                return True
+        return False
+
+    def _has_room(self, group: int) -> bool:
+        """Whether a new version can be taken: below the cap, or if one of the others is out of use."""
+        named = [model.last_row for model in self.groups.get(group, {}).values() if model.version != NONE]
+        return (
+            len(named) < self._layout.config.max_versions
+            or self._rows.get(group, 0) - min(named) >= _OUT_OF_USE
         )
 
     def _asleep(self, model: Model) -> bool:
@@ -108,14 +118,16 @@ class Fleet(Stateful):
             return answers, attempts[0].fates, attempts[0].notable > 0
 
         # A model starts from what its group has at its first event, so the call is cut there.
-        parts, done = [], 0
-        while newcomers := self._newcomers(events[done:]):
+        parts, done, refused = [], 0, set()
+        while newcomers := [each for each in self._newcomers(events[done:]) if each[1:] not in refused]:
             first = done
             for place, group, version in newcomers:
                 if self._lacks(group, version, events[first + place, KIND]):
                     parts.append(self._route(events[done : first + place], clock, tape))
                     done = first + place
-                    if self._add(group, version):
+                    if version != NONE and not self._has_room(group):
+                        refused.add((group, version))
+                    elif self._add(group, version):
                         break  # the version that was dropped may come back further on
         parts.append(self._route(events[done:], clock, tape))
         levels, outcomes, _ = zip(*parts, strict=True)

@@ -38,7 +38,18 @@ def lessons(block: Block, roles: Array, since: int, patient: bool) -> Block:
 class Forecaster(Stateful):
     """All that is learned from one calibration on. Its pending columns are saved apart, in `pending`."""
 
-    state = ("scorers", "candidates", "selector", "guard", "baseline", "since", "worth", "witnesses", "runs")
+    state = (
+        "scorers",
+        "candidates",
+        "selector",
+        "guard",
+        "baseline",
+        "since",
+        "worth",
+        "few_batches",
+        "witnesses",
+        "runs",
+    )
 
     def __init__(self, recipe: Recipe, setup: Setup, per: str) -> None:
         self.pending, self._setup = setup.pending, setup
@@ -51,7 +62,8 @@ class Forecaster(Stateful):
             for place, blend in enumerate(recipe.blends)
         ]
         self.selector = recipe.detector and Selector(recipe.detector, recipe, setup)
-        self.guard = Guard(setup) if recipe.policy else None
+        ceiling = max(self.scorers[lane].plugin.ceiling for lane in self._lanes)
+        self.guard = Guard(setup, ceiling) if recipe.policy else None
         self._leader = 0
         self._backlog: list[tuple[Block, list[tuple[Floats, Floats]]]] = []
         self.reliable = all(plugin.reliable for plugin in self.plugins())
@@ -64,6 +76,7 @@ class Forecaster(Stateful):
         """The first prediction of this calibration. Labels of earlier ones teach nothing."""
         self.worth = 0
         """How many independent rows the calibration set is worth."""
+        self.few_batches = False
         self.witnesses, self.runs = 1.0, np.zeros(2, batches.RUN)
 
     def _scorer(self, part: Part[Score]) -> int:
@@ -84,7 +97,9 @@ class Forecaster(Stateful):
             batches.witnesses(alike),
         )
 
-        rows = batches.sample(block, self._setup.seed) if self.guard else block
+        rows, self.few_batches = block, alike is None
+        if self.guard:
+            rows = batches.sample(batches.in_time(block, fixed, self._setup.seed), self._setup.seed)
         scores = [
             fixed if rows is block and lane == 0 else scorer.calibrate(rows)
             for lane, scorer in enumerate(self.scorers)

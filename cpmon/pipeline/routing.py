@@ -5,7 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpmon.engine.events import FAULT, GROUP, KEY, KIND, LONE_LABEL, OWN_LABEL, PREDICTION, VERSION, Outcome
+from cpmon.engine.events import (
+    FAULT,
+    GROUP,
+    KEY,
+    KIND,
+    LONE_LABEL,
+    NO_ROOM,
+    OWN_LABEL,
+    PREDICTION,
+    VERSION,
+    Outcome,
+)
 from cpmon.engine.jit import Bools, Floats, Ints, scan
 from cpmon.pipeline.model import Model
 from cpmon.pipeline.tape import Tape
@@ -63,19 +74,34 @@ def all_of(events: Floats, version: int) -> bool:
     return True
 
 
+def _reach(events: Floats, labels: Ints, groups: dict[int, dict[int, Model]]) -> dict[int, Ints]:
+    """Return which of these labels each group gets: those that it has predicted, and those that none has."""
+    if not len(labels) or len(groups) == 1:
+        return {}
+    keys, anywhere, known = events[labels, KEY : KEY + 2], np.zeros(len(labels), np.bool_), {}
+    for group, versions in groups.items():
+        found = np.zeros(len(labels), np.bool_)
+        for model in versions.values():
+            model.tracks[0].ledger.mark_predicted(keys, found)
+        known[group] = labels[found]
+        anywhere |= found
+    return {group: np.concatenate([own, labels[~anywhere]]) for group, own in known.items()}
+
+
 def share_out(
     events: Floats, groups: dict[int, dict[int, Model]], asleep: Callable[[Model], bool]
 ) -> Iterable[Share]:
-    """A label reaches every version of its group that is awake, and every group if it names none."""
+    """A label reaches every version of its group that is awake, and the groups that predicted it if it names none."""
     kind, version = events[:, KIND], codes(events[:, VERSION])
     lone = kind == LONE_LABEL
     spreads = lone | ((kind == OWN_LABEL) & ~np.isnan(events[:, KEY]) & (events[:, FAULT] == 0))
     by_group = dict(split(codes(events[:, GROUP])))
     everywhere = by_group.get(NONE, np.zeros(0, np.int64))
     everywhere = everywhere[lone[everywhere]]
-    for group in groups if len(everywhere) else by_group:
-        members = by_group.get(group, everywhere)
-        members = np.union1d(members, everywhere) if group != NONE and len(everywhere) else members
+    for group, reached in _reach(events, everywhere, groups).items():
+        members = by_group.get(group, reached)
+        by_group[group] = np.union1d(members[~lone[members]] if group == NONE else members, reached)
+    for group, members in by_group.items():
         for code, model in groups[group].items():
             own = (version[members] == code) & ~lone[members]
             if (own.any() or not asleep(model)) and len(places := members[own | spreads[members]]):
@@ -114,6 +140,7 @@ def route(
         outcomes[share.places[better]], ranks[share.places[better]] = fates[better], rank[better]
         waiting += int(np.count_nonzero(fates == Outcome.WAITING))
 
+    outcomes[(outcomes == Outcome.SKIPPED) & (events[:, KIND] == PREDICTION)] = Outcome.BAD_FIELD + NO_ROOM
     fresh, numbers = outcomes == Outcome.ISSUED, np.zeros(len(events), np.int64)
     for group, places in split(codes(events[:, GROUP])):
         numbers[places] = rows.get(group, 0) + np.cumsum(fresh[places])

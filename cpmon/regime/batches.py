@@ -21,7 +21,8 @@ BATCHES = 20
 """A default warm-up spans this many timestamps."""
 _LARGEST = 10_000
 """A larger batch is thinned as if it had this size, so that a constant timestamp does not stop all learning."""
-_FEW, _UNKNOWN = 5, 0.2
+FEW, _UNKNOWN, _WORTH_OF_FEW = 5, 0.2, 30
+"""Below so many batches, likeness cannot be measured: it is assumed, and so is a batch's worth in rows."""
 _SEED = 0xBA7C4
 
 RUN = np.dtype([("time", "f8"), ("length", "i8"), ("previous", "i8")])
@@ -40,7 +41,7 @@ def correlation(block: Block, score: Floats) -> float | None:
     """Return how alike the errors within a batch are, from 0 to 1, or None if there are too few batches to say."""
     batch, size = sizes(block)
     pairs = float(size @ (size - 1))
-    if not pairs or len(size) < _FEW:
+    if not pairs or len(size) < FEW:
         return None if pairs else 0.0
     signs = [score > np.median(score)] + [block.label > block.outputs[:, 0]] * (block.outputs.shape[1] == 1)
     alike = 0.0
@@ -54,12 +55,39 @@ def correlation(block: Block, score: Floats) -> float | None:
 def effective_size(block: Block, alike: float | None) -> int:
     """Return how many independent rows these are worth."""
     size = sizes(block)[1]
-    return round(len(block) / (1 + (alike or 0.0) * (int(size @ size) / len(block) - 1)))
+    if alike is None:
+        return min(len(block), _WORTH_OF_FEW * len(size))
+    return round(len(block) / (1 + alike * (int(size @ size) / len(block) - 1)))
 
 
 def witnesses(alike: float | None) -> float:
     """Return how many rows of a batch are about as good as independent."""
     return 1 / max(_UNKNOWN if alike is None else alike, 1 / _LARGEST)
+
+
+def in_time(block: Block, score: Floats, seed: int) -> Block:
+    """Put calibration rows in an order to learn from: that of their times, or a random one if they come sorted."""
+    times = block.columns[:, ISSUED_AT]
+    if not np.isnan(times).any() and np.ptp(times) > 0:
+        order = np.argsort(times, kind="stable")
+    elif any(_is_sorted(values) for values in (block.label, block.outputs[:, -1], score)):
+        order = np.argsort(uniforms(seed ^ _SEED, block.row - len(block)))
+    else:
+        return block
+    if (order[1:] > order[:-1]).all():
+        return block
+    rows = block.take(order)
+    rows.row = block.row
+    return rows
+
+
+def _is_sorted(values: Floats) -> bool:
+    """Whether values that differ only rise, or only fall, or stand in one run each as classes may."""
+    runs = values[np.concatenate([[True], values[1:] != values[:-1]])]
+    monotone = (runs[1:] > runs[:-1]).all() or (runs[1:] < runs[:-1]).all()
+    return len(runs) > 1 and bool(
+        monotone or (2 * len(runs) < len(values) and len(runs) == len(np.unique(runs)))
+    )
 
 
 def sample(block: Block, seed: int) -> Block:

@@ -12,6 +12,7 @@ from cpmon.engine.events import (
     KEY,
     KIND,
     LABEL,
+    LABEL_CHANCE,
     LABEL_TIME,
     OWN_LABEL,
     TIME,
@@ -40,6 +41,8 @@ class Feeder(Stateful):
         """`warmup` is a number of rows, or None for the usual one."""
         self._monitor, self._warmup, self._delay = monitor, warmup, delay
         self._layout, self._alpha = monitor.bound.layout, min(monitor.config.alpha)
+        self.labels_follow = False
+        """Whether later runs may bring labels that this one lacks."""
         self.quota = Quota(None, self._alpha)
         self.warming = bool(warmup) or (warmup is None and self._layout.forecasts)
         self.warmed = self.calibrated = self.rows = 0
@@ -58,12 +61,12 @@ class Feeder(Stateful):
     ) -> tuple[int, list[Floats], Floats]:
         """Take rows in time order. Returns how many went to the warm-up, and the others' answers and labels."""
         row, label = labels.of(fields)
-        known = labels.fill(fields[LABEL], row, label)
+        known = labels.fill(fields[LABEL : LABEL_CHANCE + 1 : LABEL_CHANCE - LABEL], row, label)
         if self._layout.routed and (fields[VERSION] > 0).any():
             shared = Labels(fields[:, ~np.isnan(fields[LABEL])])
             known = shared.fill(known, *shared.of(fields))
         times = schedule.clock(fields[TIME])
-        start = self._warm(fields, known, times, last) if self.warming else 0
+        start = self._warm(fields, known[0], known[1], times, last) if self.warming else 0
         progress(start)
 
         # A label belongs to the first row that has its id.
@@ -75,7 +78,7 @@ class Feeder(Stateful):
         return (
             start,
             self._predict(fields, start, None if times is None else times[start:], progress),
-            known[start:],
+            known[0, start:],
         )
 
     def hold(self, labels: Floats, after: Ints, moment: Floats) -> None:
@@ -147,7 +150,7 @@ class Feeder(Stateful):
             progress(len(found[0]))
         return answers
 
-    def _warm(self, fields: Floats, known: Floats, times: Floats | None, last: bool) -> int:
+    def _warm(self, fields: Floats, known: Floats, chances: Floats, times: Floats | None, last: bool) -> int:
         """Calibrate on the rows that belong to the warm-up, and return how many those are."""
         if not np.isnan(self.tied):
             rows = 0 if times is None else int(np.searchsorted(times, self.tied, side="right"))
@@ -157,12 +160,14 @@ class Feeder(Stateful):
         else:
             rows = min(self._warmup - self.warmed, len(known))
             self.warming = self.warmed + rows < self._warmup
-        if not self.warmed and not last and self._layout.forecasts and np.isnan(known[rows * 3 // 4 :]).all():
+        missing = np.isnan(known[:rows])
+        later = missing[rows * 3 // 4 :].all() or (self.labels_follow and missing.mean() > 0.02)
+        if not self.warmed and not last and self._layout.forecasts and later:
             # Their labels are still to come. The rows stay pending, and the monitor warms up from its first labels.
             self.warming, rows = False, 0
         if rows:
             sample = fields[:, :rows].copy()
-            sample[LABEL] = known[:rows]
+            sample[LABEL], sample[LABEL_CHANCE] = known[:rows], chances[:rows]
             self.calibrated += self._monitor.calibrate_fields(sample).accepted
             _mark_repeats(fields, rows)
         self.warmed += rows

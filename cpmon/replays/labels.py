@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cpmon.engine.events import GROUP, KEY, LABEL, LABEL_TIME
+from cpmon.engine.events import GROUP, KEY, LABEL, LABEL_CHANCE, LABEL_TIME
 from cpmon.engine.jit import Floats, Ints
 
 
@@ -30,12 +30,13 @@ class Labels:
         return row[same], label[same]
 
     def fill(self, known: Floats, row: Ints, label: Ints) -> Floats:
-        """Return the rows' labels, with the first of its pairs for each row that has none."""
+        """Return the rows' labels and chances, with those of the first of its pairs for each row that has no label."""
         if not len(row):
             return known
-        usable = np.flatnonzero(np.isfinite(self.fields[LABEL, label]) & np.isnan(known[row]))
+        usable = np.flatnonzero(np.isfinite(self.fields[LABEL, label]) & np.isnan(known[0, row]))
         usable = usable[np.lexsort((label[usable], self.fields[LABEL_TIME, label[usable]]))]
         rows, first = np.unique(row[usable], return_index=True)
         known = known.copy()
-        known[rows] = self.fields[LABEL, label[usable[first]]]
+        known[0, rows], chance = self.fields[[LABEL, LABEL_CHANCE]][:, label[usable[first]]]
+        known[1, rows] = np.where(np.isnan(chance), known[1, rows], chance)
         return known

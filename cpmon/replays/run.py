@@ -101,7 +101,7 @@ class Run(Stateful):
             prints += (
                 np.uint64(0)
                 if self.header.role("timestamp")
-                else prints.sum() ^ folder.label_prints(fields[:VALUES]).sum()
+                else prints.sum() ^ np.nan_to_num(fields[LABEL]).view(np.uint64).sum()
             )
             fields[KEY], fields[KEY + 1] = prints >> np.uint64(12), prints & np.uint64(0xFFF)
         new = ~state.seen(prints)
@@ -121,6 +121,8 @@ class Run(Stateful):
         order = ids[FINGERPRINT].to_frame()
         fresh = np.isin(order[FINGERPRINT].to_numpy(), prints[new])
         self._hold_strangers(fields[:, fresh])
+        for group, _ in self._groups(fields):
+            self._feeder(group).labels_follow = "labels" in self.examples
         rows = self._replay(fields[:, fresh], ids.filter(fresh), False, progress)
         state.save(self.export(), np.concatenate([prints[new], label_prints[unseen]]), rows)
         self.labels.matched[:] = True
@@ -214,9 +216,13 @@ class Run(Stateful):
         for _, rows in self._groups(fields):
             labels.of(fields[:, rows])
         unmatched = ~labels.matched
+        taken: dict[int, Array] = {}
         for model in self.monitor.bound.fleet.models():
             row, time = model.tracks[0].ledger.pending_rows(labels.fields[KEY])
             mine = (row >= 0) & np.isin(codes(labels.fields[GROUP]), (NONE, model.group))
+            # Any one version's copy reaches the others.
+            mine &= ~taken.setdefault(model.group, np.zeros_like(mine))
+            taken[model.group] |= mine
             if mine.any():
                 feeder, held = self._feeder(model.group), labels.fields[:, mine]
                 held[GROUP], unmatched[mine] = model.group, False

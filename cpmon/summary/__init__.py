@@ -57,20 +57,32 @@ def _of_fleet(config: Config, binding: Binding, serves: bool) -> Summary:
     by_age = sorted(zip(models, main, strict=True), key=lambda pair: pair[0].last_row)
     live = [part for _, part in by_age if not part["retired"]] or main
     result = {name: value for name, value in live[-1].items() if name not in (*_KEYS, "retired")}
-    result |= _pooled(config, counts, live, serves, layout.forecasts)
+    result |= _pooled(
+        config, counts, [part for part in parts if not part["retired"]] or parts, serves, layout.forecasts
+    )
     if len(main) > 1:
         result |= of_slices(layout, sum(model.tracks[0].audit.slices for model in models), result)
         result["labelled_share"] = (
             result["labelled"] / result["predictions"] if result["predictions"] else None
         )
-        for name in ("regime_changes", "alarms"):
-            merged = [item | _key(part) for part in main for item in part[name]]
-            result[name] = sorted(merged, key=lambda item: item["row"])[-LISTED:]
+        result["regime_changes"] = _merged(main, "regime_changes")
+    if len(parts) > 1:
+        # The first alpha's alarms are the monitor's own; the others say whose they are.
+        result["alarms"] = _merged(parts, "alarms", config.alpha[0])
     return result | {"parts": parts if len(parts) > 1 or _key(parts[0]) else []}
 
 
 def _key(part: Summary) -> Summary:
     return {name: part[name] for name in _KEYS if part[name] is not None}
+
+
+def _merged(parts: Sequence[Summary], name: str, alpha: float | None = None) -> list[Summary]:
+    items = [
+        item | _key(part) | ({} if alpha in (None, part["alpha"]) else {"alpha": part["alpha"]})
+        for part in parts
+        for item in part[name]
+    ]
+    return sorted(items, key=lambda item: item["row"])[-LISTED:]
 
 
 def _unmatched(fleet: Fleet) -> tuple[int, int]:

@@ -31,6 +31,7 @@ def blank(config: Config) -> Summary:
         "warming_up": True,
         "labelled_share": None,
         "labelled_only": False,
+        "few_batches": False,
         **dict.fromkeys(
             ("label_delay_rows", "label_delay_seconds", "label_horizon_seconds", "last_label_time")
         ),

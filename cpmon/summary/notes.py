@@ -6,6 +6,7 @@ from typing import Any
 
 from cpmon.config import Config
 from cpmon.engine.quantiles import scores_needed
+from cpmon.regime.batches import FEW
 from cpmon.summary.figures import OVERFLOW
 
 
@@ -35,6 +36,11 @@ def write(config: Config, summary: Mapping[str, Any]) -> list[str]:
         for each in (summary["guarantee"] or {}, *summary["details"].values())
         if "error" in each
     ]
+    if summary["few_batches"]:
+        notes.append(
+            f"The calibration rows have fewer than {FEW} timestamps, and rows that share one count as one batch, so "
+            "alarms are slow and lenient. Calibrate on more batches, or leave out a timestamp that means nothing."
+        )
     if summary["labelled_only"]:
         notes.append(
             f"Only {summary['labelled_share']:.1%} of the predictions have a label, and their outputs differ from the "

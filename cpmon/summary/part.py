@@ -24,7 +24,7 @@ def of_track(config: Config, layout: Layout, track: Track, serves: bool) -> Summ
     counts, names, book = tally.totals(track), method_names(config), track.ledger.books[0]
     counts.update(tally.recent(track))
     methods = of_methods(config, counts, layout.forecasts)
-    mark = math.nan if track.sieve.horizon else float(book["mark"])
+    mark = math.nan if track.sieve.completes else float(book["mark"])
     for method, name in names.items():
         if name in methods:
             verdict = _verdict(track.audit.watches[method], track.alpha, blind(method, mark))
@@ -79,7 +79,14 @@ def _verdict(watch: Any, alpha: float, blinded: bool) -> str:
         return "failing"
     labels, misses = watch["recent"] + watch["open"], watch["recent_misses"] + watch["open_misses"]
     enough = not blinded and (labels * alpha >= EXPECTED_MISSES or watch["dropped"])
-    return "ok" if enough and misses <= with_odds(watch["tolerated"], ODDS[1]) * labels else "unknown"
+    # The latest batch is not yet evidence, and one bad day is lost among ten.
+    latest = (
+        watch["open"] * alpha < EXPECTED_MISSES
+        or watch["open_misses"] <= with_odds(watch["tolerated"], ODDS[3]) * watch["open"]
+    )
+    return (
+        "ok" if enough and latest and misses <= with_odds(watch["tolerated"], ODDS[1]) * labels else "unknown"
+    )
 
 
 def _plugins(layout: Layout, forecaster: Forecaster) -> Summary:
@@ -95,6 +102,7 @@ def _plugins(layout: Layout, forecaster: Forecaster) -> Summary:
         "method": active.name,
         "guarantee": _asked(active.name, lambda: forecaster.promise()._asdict()),
         "calibration_needed": active.shortfall(),
+        "few_batches": forecaster.few_batches,
         "lacking_labels": {layout.schema.classes[k]: count for k, count in active.lacking().items()},
         "shifted_features": details.get(selector.detector.name, {}).get("shifted_features", {})
         if selector

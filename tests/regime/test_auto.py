@@ -115,6 +115,12 @@ def test_labels_thousands_of_rows_late_leave_coverage_steady(seed):
     assert result.rows["covered"].to_numpy().reshape(-1, 2000).mean(axis=1).std() < 0.017
 
 
+def test_the_misses_of_a_large_shift_widen_sets_only_once():
+    rows = cpmon.replay(moved(rows=9000, drift=30.0), warmup=WARMUP, label_delay=400).rows[2400:]
+    assert rows["covered"].mean() > 0.9
+    assert (rows["upper"] - rows["lower"]).mean() < 150
+
+
 def test_coarse_levels_change_little():
     exact, coarse = (
         cpmon.replay(moved(drift=2.0), label_delay=100, method="dtaci", options=DRIFT | {"coarse": each}).rows
