@@ -12,7 +12,7 @@ import polars as pl
 from cpmon import archive, summary
 from cpmon.catalogue import Catalogue
 from cpmon.config import ADJUSTABLE, configure
-from cpmon.engine.events import KIND, LABEL, OWN_LABEL, Outcome, gather, given_labels, with_own_labels
+from cpmon.engine.events import KIND, LABEL, OWN_LABEL, gather, given_labels, with_own_labels
 from cpmon.engine.jit import Floats, Ints
 from cpmon.engine.records import MAX_WAITING
 from cpmon.errors import CalibrationWarning, InputError
@@ -250,9 +250,8 @@ class Monitor:
         if not self.bound.layout.forecasts:
             return Receipt(fields.shape[1], 0, {})
         self._flush()
-        events, self._unchecked = with_own_labels(fields, 0, fields.shape[1]), True
-        outcomes = self.bound.fleet.calibrate(events)
-        outcomes = outcomes[(events[:, KIND] != OWN_LABEL) | (outcomes == Outcome.UNKNOWN_CLASS)]
+        self._unchecked = True
+        outcomes = self.bound.fleet.calibrate(gather(fields, np.arange(fields.shape[1]), len(fields)))
         self.reasons += self.bound.results.reasons(outcomes)
         return self.bound.results.receipt(outcomes, fields.shape[1])
 

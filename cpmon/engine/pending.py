@@ -63,7 +63,7 @@ def compacted(values: Array, keep: Ints, capacity: int) -> Array:
     """
     whole = values.base if isinstance(values.base, np.ndarray) and values.base.ndim == values.ndim else values
     if not capacity <= len(whole) <= 8 * capacity or whole.dtype != values.dtype or not whole.flags.writeable:
-        whole = np.zeros((2 * capacity, *values.shape[1:]), values.dtype)
+        whole = np.zeros((2 * capacity if len(keep) > 1 else capacity, *values.shape[1:]), values.dtype)
     for start in range(0, len(keep), _STEP):
         rows = keep[start : start + _STEP]
         if whole is not values.base or rows[-1] != start + len(rows) - 1:

@@ -167,7 +167,13 @@ class Window(Stateful):
         if cursor["unsorted"] and self._weights is None:
             self._ordered[: len(scores)] = np.sort(scores)
         elif cursor["unsorted"]:
-            order = np.argsort(scores, kind="stable")
+            # Equal scores must stay in order of arrival, but the stable sort is ten times as slow.
+            order = np.argsort(scores)
+            order = (
+                np.argsort(scores, kind="stable")
+                if (scores[order[1:]] == scores[order[:-1]]).any()
+                else order
+            )
             self._ordered[: len(scores)], self._arrival[: len(scores)] = (
                 scores[order],
                 order + cursor["count"] - len(scores),

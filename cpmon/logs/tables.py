@@ -24,7 +24,7 @@ def to_frame(rows: Rows) -> pl.DataFrame:
         columns = [(name, _from_pandas(column)) for name, column in rows.items()]
     elif isinstance(rows, Mapping):
         columns = list(rows.items())
-    elif isinstance(rows, Sequence) and all(isinstance(row, dict | Mapping) for row in rows):
+    elif isinstance(rows, Sequence) and all(issubclass(kind, Mapping) for kind in set(map(type, rows))):
         names = dict.fromkeys(name for keys in dict.fromkeys(map(tuple, rows)) for name in keys)
         columns = [(name, [row.get(name) for row in rows]) for name in names]
     else:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +19,19 @@ Kind = TypeVar("Kind", bound=Plugin)
 _ARRAY, _FLOAT = np.ndarray, np.dtype(np.float64)
 
 
+class _Hooks:
+    """Shows pluggy these functions and nothing else, since it inspects every name that it is shown."""
+
+    def __init__(self, functions: dict[str, Any]) -> None:
+        vars(self).update(functions)
+
+    def __dir__(self) -> list[str]:
+        return list(vars(self))
+
+
+_SPECIFICATIONS: Any = _Hooks({name: getattr(hookspecs, name) for name in ("score", *HOOKS)})
+
+
 def build(part: Part[Kind], setup: Setup) -> Kind:
     """Make an instance whose pending columns are its own."""
     own = replace(setup, owner=f"{setup.owner}/{part.plugin.name}")
@@ -29,7 +41,7 @@ def build(part: Part[Kind], setup: Setup) -> Kind:
 def register(plugins: list[tuple[Plugin, tuple[str, ...]]]) -> pluggy.HookRelay:
     """Register the chosen hooks of each plugin with a manager of their own."""
     manager = pluggy.PluginManager("cpmon")
-    manager.add_hookspecs(hookspecs)
+    manager.add_hookspecs(_SPECIFICATIONS)
     for plugin, hooks in plugins:
         members = {name: getattr(type(plugin), name) for name in dir(type(plugin)) if name[0] != "_"}
         marked = {name for name, member in members.items() if hasattr(member, "cpmon_impl")}
@@ -38,7 +50,7 @@ def register(plugins: list[tuple[Plugin, tuple[str, ...]]]) -> pluggy.HookRelay:
         # Misspelt hooks are registered too, for `check_pending` to find.
         chosen = {name: getattr(plugin, name) for name in marked if name in hooks or name not in HOOKS}
         try:
-            manager.register(SimpleNamespace(**chosen, owner=plugin), plugin.name)
+            manager.register(_Hooks(chosen), plugin.name)
             manager.check_pending()
         except pluggy.PluginValidationError as error:
             raise PluginError(f"plugin {plugin.name!r} does not fit the hooks: {error}") from error

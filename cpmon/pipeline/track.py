@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpmon.engine.block import CHANCE, Block
-from cpmon.engine.events import FAULT, KIND, LABEL, NO_LABEL, PREDICTION
+from cpmon.engine.events import FAULT, KIND, LABEL, NO_LABEL, PREDICTION, Outcome
 from cpmon.engine.jit import Array, Floats, Ints
 from cpmon.engine.ledger import Ledger
 from cpmon.engine.pending import Pending
@@ -108,7 +108,11 @@ class Track(Stateful):
         intake.make_room(len(events))
         block, fates, _ = intake.admit(events)
         if len(block):
-            self.start_from((self.sample if self._intake else Sample()).plus(block.take(block.is_label)))
+            issued = fates[:, 0] == Outcome.ISSUED
+            block.is_label[:], block.label = True, events[issued, LABEL]
+            if self._layout.classes:
+                fates[issued & (events[:, LABEL] < 0), 0] = Outcome.UNKNOWN_CLASS
+            self.start_from((self.sample if self._intake else Sample()).plus(block))
             self._intake = intake
         return fates
 

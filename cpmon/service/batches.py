@@ -85,7 +85,7 @@ def _too_much(what: str, limit: str) -> Refusal:
 def apply(monitor: Monitor, batch: Batch, rows: Rows) -> tuple[bytes, Entry]:
     """Make the call, and return its reply as JSON and its entry for the journal."""
     monitor.clock, monitor.tape = batch.arrived, (tape := Tape())
-    reply = to_json(_call(monitor, batch.kind, rows), inf_nan_mode="strings")
+    reply = _json(_call(monitor, batch.kind, rows))
     if isinstance(rows, dict):
         encoding, body = "row", to_json(rows, inf_nan_mode="constants")
     else:
@@ -101,12 +101,21 @@ def repeat(monitor: Monitor, entry: Entry) -> None:
     _call(monitor, entry.kind, rows)
 
 
-def _call(monitor: Monitor, kind: str, rows: Rows) -> dict[str, Any]:
+def _json(reply: pl.DataFrame | dict[str, Any]) -> bytes:
+    if isinstance(reply, pl.DataFrame):
+        # Polars writes JSON much faster, but has no spelling for infinity.
+        if not any(column.dtype.is_float() and column.is_infinite().any() for column in reply):
+            return b'{"rows":%b}' % reply.write_json().encode()
+        reply = {"rows": reply.to_dicts()}
+    return to_json(reply, inf_nan_mode="strings")
+
+
+def _call(monitor: Monitor, kind: str, rows: Rows) -> pl.DataFrame | dict[str, Any]:
     if kind != "predict":
         take = {"calibrate": monitor.calibrate, "record": monitor.record, "labels": monitor.observe}[kind]
         return take([rows] if isinstance(rows, dict) else rows)._asdict()
     if not (isinstance(rows, dict) and _has_plain_result(monitor.config, rows)):
-        return {"rows": monitor.predict([rows] if isinstance(rows, dict) else rows).to_dicts()}
+        return monitor.predict([rows] if isinstance(rows, dict) else rows)
     one = monitor.predict_one(rows)
     sets = ("set",) if monitor.bound.layout.classes else ("lower", "upper")
     return {"rows": [{name: getattr(one, name) for name in ("id", *sets, "threshold", "method", "regime")}]}
