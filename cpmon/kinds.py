@@ -107,8 +107,11 @@ class Plugin(Stateful):
     Options: ClassVar[type[Options]] = Options
     tasks: ClassVar[tuple[Task, ...]] = ("regression", "classification")
     reliable: ClassVar[bool] = False
-    """Whether it never raises once calibrated. If all of a monitor's plugins say so, single events go faster:
-    no copy is kept to undo them from, and candidates that are not picked take them later, many at a time."""
+    """Whether it never raises once calibrated, and keeps no array of a block.
+
+    If all of a monitor's plugins say so, single events go faster: no copy is kept to undo them from, and
+    candidates that are not picked take them later, many at a time.
+    """
     period: int | None = None
     """If set, a block starts wherever `block.start` would be a multiple of it: the place to refit."""
 

@@ -58,6 +58,7 @@ class Ledger(Stateful):
         self.slots = self.pending.column("slot", dtype=SLOT)
         self._values = self.pending.column("values", values)
         self._features = self.pending.column("features", shape.features, np.float32)
+        self._pair = np.empty((2, 2), _INT), self._blank(2)
         self._admit = direct(self, "_admit", admission.admit)
         self._answer = direct(self, "_answer", admission.answer)
         self._reindex()
@@ -66,13 +67,17 @@ class Ledger(Stateful):
         """Return one of the counts of `BOOK`."""
         return int(self.books[name][0])
 
-    def admit(self, events: Floats) -> tuple[Block, Ints, int]:
-        """Return the block that the events make, the fate of each event, and how many need reporting."""
+    def admit(self, events: Floats, fleeting: bool = False) -> tuple[Block, Ints, int]:
+        """Return the block that the events make, the fate of each event, and how many need reporting.
+
+        If nobody will keep them beyond the call, a label and a prediction take the arrays of the last such pair.
+        """
         count = len(events)
         self.room -= count
         # A prediction whose label was waiting makes two events of one.
         most = count + min(count, self._waiting) if self._waiting else count
-        fates, block = np.empty((count, 2), _INT), self._blank(most)
+        pair = fleeting and count == most == 2
+        fates, block = self._pair if pair else (np.empty((count, 2), _INT), self._blank(most))
         made, notable, self._waiting, self.detailed = self._admit(
             events,
             self._limits,

@@ -78,6 +78,7 @@ class Track(Stateful):
         self.changes: list[dict[str, Any]] = []
         self._intake: Ledger | None = None
         self._rewind: Rewind | None = None
+        self._fleeting = False
         self._budget, self._most, self._broken = -1, 0, False
         """How many more events, and how many at once, can be taken without `_prepare`."""
 
@@ -128,7 +129,7 @@ class Track(Stateful):
         if len(events) > self._budget or len(events) > self._most:
             self._prepare(events)
         self._budget -= len(events)
-        admitted, fates, notable = self.ledger.admit(events)
+        admitted, fates, notable = self.ledger.admit(events, self._fleeting)
         block, roles, forecaster = admitted, ALL_ORDINARY, self.forecaster
         try:
             if self.ledger.detailed or self.sieve.active:
@@ -210,6 +211,7 @@ class Track(Stateful):
         self._rewind, self._most = None, SMALL
         if forecaster and (len(events) > SMALL or not forecaster.reliable):
             self._rewind, self._most = Rewind(forecaster), JOURNAL
+        self._fleeting = isinstance(forecaster, Forecaster) and not (self._rewind or forecaster.guard)
 
     def _tables(self) -> list[Pending]:
         return [owner.pending for owner in (self.ledger, self.audit, self.forecaster) if owner]
