@@ -61,9 +61,3 @@ class Block:
         block = self.take(slice(None))
         block.is_label, block.label = np.zeros(len(self), np.bool_), np.full(len(self), np.nan)
         return block
-
-    def prequential(self) -> "Block":
-        """Return each labelled row as its prediction and then its label, for a plugin that learns."""
-        block = self.take(np.arange(2 * len(self)) // 2)
-        block.is_label[::2], block.label[::2] = False, np.nan
-        return block

@@ -62,10 +62,17 @@ def compacted(values: Array, keep: Ints, capacity: int) -> Array:
     It lies in a longer array whose untouched pages take no memory, so that rows can mostly move in place.
     """
     whole = values.base if isinstance(values.base, np.ndarray) and values.base.ndim == values.ndim else values
-    if not capacity <= len(whole) <= 8 * capacity or whole.dtype != values.dtype or not whole.flags.writeable:
-        whole = np.zeros((2 * capacity if len(keep) > 1 else capacity, *values.shape[1:]), values.dtype)
+    if capacity > len(whole) or 4 * capacity < len(values) or whole.dtype != values.dtype:
+        whole = np.zeros((_reserve(values, len(keep), capacity), *values.shape[1:]), values.dtype)
     for start in range(0, len(keep), _STEP):
         rows = keep[start : start + _STEP]
         if whole is not values.base or rows[-1] != start + len(rows) - 1:
             whole[start : start + len(rows)] = values.take(rows, axis=0)
     return whole[:capacity]
+
+
+def _reserve(values: Array, kept: int, capacity: int) -> int:
+    """Return how many rows to reserve. Moving a large column needs its memory twice, so that is done early."""
+    if kept < 4 * _STEP:
+        return 2 * capacity if kept > 1 else capacity
+    return max(2 * capacity, min(32 * capacity, 2**30 // max(values[0].nbytes, 1)))
