@@ -47,7 +47,9 @@ def audited(seed, failing=False, rows=80_000, audit=0.04):
     error = np.where(flagged, 4, 1) * rng.normal(size=rows) + 2 * failing * (np.arange(rows) >= rows // 2)
     chance = np.where(flagged, 1, audit)
     columns = {"x_risk": risk, "prediction": risk, "truth": risk + error, "label_probability": chance}
-    return pl.DataFrame(columns).with_columns(label=pl.when(pl.Series(rng.random(rows) < chance)).then("truth"))
+    return pl.DataFrame(columns).with_columns(
+        label=pl.when(pl.Series(rng.random(rows) < chance)).then("truth")
+    )
 
 
 def canary(seed, failing=False, rows=20_000):
@@ -56,13 +58,17 @@ def canary(seed, failing=False, rows=20_000):
     new = (rng.random(rows) < 0.05) & (np.arange(rows) >= 5000)
     x = rng.normal(size=rows)
     label = x + np.where(new & failing, 1.95, 1) * rng.normal(size=rows)
-    return pl.DataFrame({"model_version": np.where(new, "v2", "v1"), "x_a": x, "prediction": x, "label": label})
+    return pl.DataFrame(
+        {"model_version": np.where(new, "v2", "v1"), "x_a": x, "prediction": x, "label": label}
+    )
 
 
 def horizons(seed, failing=False, days=600, count=5):
     """Each day, a forecast for each of a few stores and the next seven days. Errors grow with the horizon."""
     rng = np.random.default_rng(seed)
     day, store, horizon = (each.ravel() for each in np.mgrid[:days, :count, 1:8])
-    error = horizon * rng.normal(size=len(day)) * np.where(failing & (horizon == 3) & (day >= days // 2), 2.5, 1)
+    error = (
+        horizon * rng.normal(size=len(day)) * np.where(failing & (horizon == 3) & (day >= days // 2), 2.5, 1)
+    )
     keys = {"store": store, "day": day, "horizon": horizon, "timestamp": START + day * DAY}
     return pl.DataFrame({**keys, "prediction": 50.0 + store, "label": 50 + store + error})
