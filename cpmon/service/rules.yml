@@ -182,6 +182,17 @@ groups:
           description: "It answers 503 to all rows until its disk has room."
           runbook_url: "docs/metrics.md#cpmonstateunwritable"
 
+      - alert: CpmonSourceDown
+        expr: |
+          cpmon_source_up == 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A source of {{ $labels.monitor }} gives no rows."
+          description: "The source {{ $labels.source }} cannot be read, or its monitor refuses all of its rows."
+          runbook_url: "docs/metrics.md#cpmonsourcedown"
+
       - alert: CpmonMonitorAbsent
         expr: |
           count by (monitor) (last_over_time(cpmon_target_coverage_ratio[1d]))

@@ -36,7 +36,7 @@ def regression(rows=ROWS, features=16, changes=0):
         + 2 * (phase == 3)
         + 20 * (phase == 2) * (rng.random(rows) < 0.06)
     )
-    columns = {"prediction": x[0], "label": x[0] + error, "scale": 1.0, "noised_prediction": x[0] + 0.01}
+    columns = {"prediction": x[0], "label": x[0] + error, "scale": 1.0}
     return pl.DataFrame({f"x_{j}": x[j] for j in range(features)}).with_columns(**columns)
 
 
@@ -58,7 +58,7 @@ def seconds(work):
 def replayed(log, **settings):
     """Return microseconds a row."""
     settings = {"warmup": 1000} | settings
-    cpmon.replay(log[: settings["warmup"] + 3000], **settings)
+    cpmon.replay(log[: settings["warmup"] + 5000], **settings)
     return seconds(lambda: cpmon.replay(log, **settings)) / len(log) * 1e6
 
 
@@ -83,12 +83,12 @@ def one_by_one(log, **settings):
 
 
 def table(cases):
-    plain = replayed(regression(), method="aci")
+    plain = min(replayed(regression(), method="aci") for _ in range(3))
     print("\n| Case | Replay, µs a row | Against `aci` | One by one, µs |\n|---|--:|--:|--:|")
     for name, log, settings in cases:
         bulk = replayed(log, **settings)
         print(
-            f"| {name} | {bulk:.3g} | {bulk / plain:.2g}× | {one_by_one(log, **settings):.0f} |", flush=True
+            f"| {name} | {bulk:.3g} | {bulk / plain:.1f}× | {one_by_one(log, **settings):.0f} |", flush=True
         )
 
 
@@ -104,7 +104,11 @@ def methods():
     table(
         [(f"`{name}`", log, {"method": name}) for name in named]
         + [
-            ("`rscp`", log, {"method": "rscp", "options": {"delta": 0.1}}),
+            (
+                "`rscp`",
+                log.with_columns(noised_prediction="prediction"),
+                {"method": "rscp", "options": {"delta": 0.1}},
+            ),
             ("`known_acquisition`", pool[:20_000], policies),
         ]
         + [
@@ -137,7 +141,7 @@ def shapes():
             ("`auto`, one version", log.with_columns(model_version=pl.lit("v1")), {}),
             ("`auto`, two versions", log.with_columns(model_version=index % 2), {}),
             ("`auto`, two alphas", log, {"alpha": [0.1, 0.05]}),
-            ("`auto`, 20 groups", log.with_columns(shop=index % 20), {"by": "shop", "warmup": 100}),
+            ("`auto`, 20 groups", log.with_columns(shop=index % 20), {"by": "shop", "warmup": 200}),
             ("`aci`, text ids", log.with_columns(id="order-" + index.hash().cast(str)), {"method": "aci"}),
             ("`aci`, window 100", log, {"method": "aci", "options": {"window": 100}}),
             (
@@ -165,11 +169,13 @@ def files():
         ):
             write(path := Path(folder, f"log.{name}"))
             spent = seconds(lambda path=path: cpmon.replay(path, method="aci"))
-            print(f"| {name}, 21 columns | {spent / ROWS * 1e6:.3g} |", flush=True)
+            print(f"| {name}, 20 columns | {spent / ROWS * 1e6:.3g} |", flush=True)
         labels = pl.DataFrame(logger_traffic.table(made)).select("id", "label")
         mapping = {"labels": labels, "prediction": "point", "reading": {"inputs": "a,b"}, "method": "aci"}
         for writer in logger_traffic.WRITERS:
-            logger_traffic.write(path := Path(folder, "log.jsonl"), logger_traffic.records(writer, made))
+            logger_traffic.write(
+                path := Path(folder, f"{writer.__name__}.jsonl"), logger_traffic.records(writer, made)
+            )
             start, name = time.process_time(), logger_traffic.format_of(writer)
             rows = cpmon.replay(path, format=name, **mapping).summary["predictions"]
             print(f"| {writer.__name__} | {(time.process_time() - start) / rows * 1e6:.3g} |", flush=True)

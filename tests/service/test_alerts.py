@@ -90,6 +90,7 @@ CASES = {
         "CpmonRequestsFailing",
     ),
     "a full disk": ({"state_writable": "0+0x#"}, 5, "CpmonStateUnwritable"),
+    "a source fails": ({'source_up{M,source="s"}': "0+0x#"}, 20, "CpmonSourceDown"),
     "a monitor goes": ({"target_coverage_ratio{M}": "0.9 0.9 stale"}, 30, "CpmonMonitorAbsent"),
     "the service goes": (
         {"monitors": "1 1 stale", "target_coverage_ratio{M}": "0.9 0.9 stale"},
