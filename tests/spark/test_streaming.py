@@ -178,17 +178,14 @@ def test_the_cap_on_series_keeps_failing_monitors(spark, adapter, uninterrupted)
 
 
 def test_other_settings_stop_the_query_and_lose_nothing(query):
-    parts = batches(events_of(fleet(1, 200)), 2)
+    parts = batches(events_of(fleet(1, 1000)), 2)
     query = query(parts[0])
     query.send(parts[0]).run(method="tracker", warmup=10)
     with pytest.raises(Exception, match="alpha cannot change on a running monitor"):
         query.send(parts[1]).run(method="tracker", warmup=10, alpha=0.2)
     results = query.run(method="tracker", warmup=10, max_pending=5000)
-    assert (len(results), results["error"].count(), results.filter(id="r199")["method"][0]) == (
-        200,
-        0,
-        "tracker",
-    )
+    assert (len(results), results["error"].count()) == (1000, 0)
+    assert results.filter(id="r999")["method"].item() == "tracker"
 
 
 def test_late_and_early_events_and_a_key_that_fails(spark, adapter, query, picky):
