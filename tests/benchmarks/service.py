@@ -1,6 +1,6 @@
 """Measures `cpmon serve` from outside, with `auto` and 16 features. Needs Linux.
 
-    python tests/benchmarks/service.py [throughput] [latency] [idle] [pending] [soak]
+    python tests/benchmarks/service.py [throughput] [follow] [latency] [idle] [pending] [soak]
 
 State goes to the temporary folder, so point TMPDIR at the disk that you want to measure.
 """
@@ -17,9 +17,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from serving import Process
+from serving import Process, until
 
 FEATURES, BATCH = 16, 1000
 
@@ -107,6 +108,21 @@ def throughput(batches=1000):
         assert service.summary()["labelled"] == (20 + batches) * BATCH
     print(f"throughput: {wall * 1e6:.1f} µs a labelled row, {used * 1e6:.1f} µs of CPU")
     return wall
+
+
+def follow(batches=300):
+    """A file of labelled rows appears in a folder that the service follows."""
+    log = pl.DataFrame([a | b for a, b in zip(*rows(1, batches * BATCH), strict=True)])
+    for kind, write in ("csv", log.write_csv), ("jsonl", log.write_ndjson), ("parquet", log.write_parquet):
+        with running('[monitors.m]\n[sources.logs]\nmonitor = "m"\nfiles = "*.log.*"') as service:
+            load = Load(service)
+            load.calibrate()
+            load.labelled(range(20))
+            write(draft := service.folder / "draft")
+            before = cpu(service)
+            draft.rename(service.folder / f"day.log.{kind}")
+            until(lambda: service.summary()["labelled"] == (20 + batches) * BATCH, 300)
+            print(f"follow, {kind}: {(cpu(service) - before) / len(log) * 1e6:.1f} µs of CPU a labelled row")
 
 
 def latency(rate=300, seconds=60):
@@ -199,6 +215,6 @@ def soak(batches=10_000):
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
-    measures = {measure.__name__: measure for measure in (throughput, latency, idle, pending, soak)}
+    measures = {measure.__name__: measure for measure in (throughput, follow, latency, idle, pending, soak)}
     for name in sys.argv[1:] or measures:
         measures[name]()
