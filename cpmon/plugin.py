@@ -4,7 +4,7 @@ from cpmon.engine.block import ARRIVED_AT, ISSUED_AT, Block
 from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, kernel, reduction, scan
 from cpmon.engine.keys import uniform
 from cpmon.engine.pending import Column
-from cpmon.engine.quantiles import order_statistic, rank, slide
+from cpmon.engine.quantiles import dot, order_statistic, rank, slide
 from cpmon.engine.sets import HIGH, LOW, SCALE, covers, interval_fit
 from cpmon.engine.state import Stateful
 from cpmon.engine.window import Weights, Window
@@ -67,6 +67,7 @@ __all__ = [
     "Window",
     "category",
     "covers",
+    "dot",
     "hookimpl",
     "inline",
     "interval_fit",

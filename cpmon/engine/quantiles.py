@@ -128,11 +128,12 @@ def _covering_mass(
 
 
 @reduction
-def _mass(weights: Floats, fade: Floats) -> float:
-    mass = 0.0
-    for j in range(len(weights)):
-        mass += weights[j] * fade[j]
-    return mass
+def dot(first: Floats, second: Floats) -> float:
+    """Return the sum of products, in an order that depends on the length alone."""
+    total = 0.0
+    for j in range(len(first)):
+        total += first[j] * second[j]
+    return total
 
 
 @scan
@@ -186,7 +187,7 @@ def p_values(
             weights, _, fade, test, basis, mix = weighting
             _remix(weights[stop - size :], basis, mix, i)
             own, fades = test[i] if gone else issue["weight"], fade[len(fade) - size :]
-            total = _mass(weights[stop - size : stop], fades) + own
+            total = dot(weights[stop - size : stop], fades) + own
             held = _covering_mass(scores, weights[stop - size : stop], fades, low, high, scale, y) + own
             p = max(1 - (1 - held / total) / (1 - WEIGHT_TOLERANCE), 1e-300) if 0 < total < np.inf else 1.0
             if cursor["slides"]:
@@ -250,7 +251,7 @@ def thresholds(
             weights, arrival, fade, test, basis, mix = weighting
             if summed < 0 or len(basis):
                 _remix(weights[stop - size :], basis, mix, i)
-                summed, mass = 0, _mass(weights[stop - size : stop], fade[len(fade) - size :])
+                summed, mass = 0, dot(weights[stop - size : stop], fade[len(fade) - size :])
             total = mass + test[i]
             spare = total - (1 - asked) * total * (1 - WEIGHT_TOLERANCE) - test[i]
             while summed < size - 1 and tail[summed] <= spare:

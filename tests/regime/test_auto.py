@@ -100,6 +100,18 @@ def test_it_covers_and_is_sharp_through_a_drift(alpha, labels):
     assert rows["method"][-1] == "dtaci"
 
 
+@pytest.mark.parametrize("unit", [1e-6, 1e9])
+@pytest.mark.parametrize("delay", [0, 100])
+def test_the_unit_of_the_outputs_changes_neither_coverage_nor_sharpness(unit, delay):
+    frame = moved(drift=2.0)
+    scaled = frame.with_columns(pl.col("prediction", "label") * unit)
+    plain, other = (cpmon.replay(each, warmup=WARMUP, label_delay=delay).rows for each in (frame, scaled))
+    assert other["covered"].mean() == pytest.approx(plain["covered"].mean(), abs=0.003)
+    expected = unit * losses(plain, frame["label"][WARMUP:]).mean()
+    assert losses(other, scaled["label"][WARMUP:]).mean() == pytest.approx(expected, rel=0.01)
+    assert (other["regime"] == plain["regime"]).mean() > 0.99
+
+
 def test_late_labels_make_the_papers_dtaci_infinite_but_not_autos():
     frame = moved(drift=4.0)
     paper, auto = (cpmon.replay(frame, warmup=WARMUP, label_delay=100, method=m) for m in ("dtaci", "auto"))

@@ -6,7 +6,7 @@ with the model's own opinion, the newest label, and how much more often than exp
 
 import numpy as np
 
-from cpmon.plugin import Array, Bools, Floats, Ints, reduction, scan
+from cpmon.plugin import Array, Bools, Floats, Ints, dot, reduction, scan
 from cpmon_scores.learned.inputs import encode, learn
 from cpmon_scores.learned.network import AVERAGED, STEPS, TRAINED, average, backward, forward, recall
 from cpmon_scores.learned.pace import PACE, labelled, predicted
@@ -141,14 +141,6 @@ def _chances(stack: Floats, own: Array, signals: Floats, chance: Floats) -> int:
 
 
 @reduction
-def _dot(first: Floats, second: Floats) -> float:
-    total = 0.0
-    for k in range(len(first)):
-        total += first[k] * second[k]
-    return total
-
-
-@reduction
 def _normalise(values: Floats) -> None:
     total = 0.0
     for k in range(len(values)):
@@ -176,7 +168,7 @@ def _judge(stack: Floats, signals: Floats, chance: Floats, truth: int, share: fl
     """Add a `share` of a label's log loss to a stack."""
     mean, gap = spare[0], spare[1]
     for j in range(len(signals)):
-        mean[j] = _dot(chance, signals[j])
+        mean[j] = dot(chance, signals[j])
     # A label that was thought all but impossible may be noise, and counts for less.
     belief = chance[truth] / (chance[truth] + 0.03 / len(chance))
     for k in range(len(chance)):
@@ -210,4 +202,4 @@ def _pull(target: Array, out: Array, chance: Floats) -> None:
     _softmax(chance)
     for k in range(len(chance)):
         out[k] = 2 * ((k == truth) - chance[k])
-    out[-1] = 2 * _TEMPER * (target[truth] - _dot(chance, target))
+    out[-1] = 2 * _TEMPER * (target[truth] - dot(chance, target))
