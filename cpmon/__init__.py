@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from cpmon.errors import CalibrationWarning, CpmonError, InputError, PluginError
 
 if TYPE_CHECKING:
-    from cpmon.metrics import Collector
     from cpmon.monitor import Monitor
     from cpmon.replays import Replay, replay
+    from cpmon.watch.metrics import Collector
 
 __all__ = [
     "CalibrationWarning",
@@ -22,7 +22,7 @@ __all__ = [
 ]
 
 # These load numba and Polars, so they are imported on first use.
-_HOMES = {"Collector": "metrics", "Monitor": "monitor", "Replay": "replays", "replay": "replays"}
+_HOMES = {"Collector": "watch.metrics", "Monitor": "monitor", "Replay": "replays", "replay": "replays"}
 
 
 def __getattr__(name: str) -> Any:

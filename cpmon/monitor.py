@@ -9,25 +9,25 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from cpmon import archive, summary
-from cpmon.catalogue import Catalogue
 from cpmon.config import ADJUSTABLE, configure
 from cpmon.engine.events import KIND, LABEL, OWN_LABEL, gather, given_labels, with_own_labels
 from cpmon.engine.jit import Floats, Ints
 from cpmon.engine.records import MAX_WAITING
 from cpmon.errors import CalibrationWarning, InputError
-from cpmon.kinds import Plugin
-from cpmon.logs import cells
-from cpmon.logs.columns import ID_SEPARATOR, Header, joined_id
-from cpmon.logs.single import UNUSUAL
-from cpmon.logs.tables import Rows, to_frame
+from cpmon.inputs import cells
+from cpmon.inputs.columns import ID_SEPARATOR, Header, joined_id
+from cpmon.inputs.single import UNUSUAL
+from cpmon.inputs.tables import Rows, to_frame
+from cpmon.pipeline.audit import CELLS
 from cpmon.pipeline.binding import Binding
 from cpmon.pipeline.fleet import Fed
+from cpmon.pipeline.results import Prediction, Receipt, identity
 from cpmon.pipeline.tape import Tape
-from cpmon.recipe import check
-from cpmon.regime.audit import CELLS
-from cpmon.results import Prediction, Receipt, identity
-from cpmon.summary import notes
+from cpmon.plugin.catalogue import Catalogue
+from cpmon.plugin.kinds import Plugin
+from cpmon.plugin.recipe import check
+from cpmon.state import archive
+from cpmon.watch import notes, summary
 
 CELLS_AT_ONCE = 2**18
 """Large calls enter in steps of about this many cells."""

@@ -15,7 +15,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from cpmon.service.batches import Batch
-from cpmon.service.roster import Roster
+from cpmon.service.registry import Registry
 from cpmon.service.routes import Routes
 from cpmon.service.settings import Settings
 from cpmon.service.sources.runner import Sources
@@ -49,14 +49,14 @@ def samples(text):
     }
 
 
-def send(roster, kind, rows, name="m", **extra):
-    return json.loads(roster.submit(name, Batch(kind, json.dumps(rows).encode(), **extra)).result())
+def send(registry, kind, rows, name="m", **extra):
+    return json.loads(registry.submit(name, Batch(kind, json.dumps(rows).encode(), **extra)).result())
 
 
-def crash(roster):
-    """Stop a roster without the snapshots of an orderly stop."""
-    roster._snapshot = lambda keeper: True
-    roster.close()
+def crash(registry):
+    """Stop a registry without the snapshots of an orderly stop."""
+    registry._snapshot = lambda worker: True
+    registry.close()
 
 
 def timeless(summary):
@@ -89,21 +89,21 @@ class Api(httpx.Client):
 
 @contextlib.contextmanager
 def in_thread(folder, token=None, port=0, **settings):
-    """Serve from this process. The `Api` has the roster as an attribute."""
+    """Serve from this process. The `Api` has the registry as an attribute."""
     with (
-        Roster(folder, Settings(**settings)) as roster,
-        Sources(roster) as sources,
+        Registry(folder, Settings(**settings)) as registry,
+        Sources(registry) as sources,
         socket.socket(proto=socket.IPPROTO_TCP) as listener,
     ):
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(("127.0.0.1", port))
         listener.listen()
         config = uvicorn.Config(
-            Routes(roster, token, sources).application(), log_config=None, lifespan="off", ws="none"
+            Routes(registry, token, sources).application(), log_config=None, lifespan="off", ws="none"
         )
         server = uvicorn.Server(config)
         api, thread = Api(listener.getsockname()[1]), threading.Thread(target=server.run, args=([listener],))
-        api.roster = roster
+        api.registry = registry
         thread.start()
         try:
             with api:

@@ -9,7 +9,7 @@ import pytest
 
 import cpmon
 import worlds
-from cpmon import story
+from cpmon.watch import explanation
 from worlds import DAY, HOUR
 
 SEEDS = [0, 1]
@@ -361,7 +361,7 @@ def test_a_model_that_goes_blind_to_the_rare_class_raises_the_alarm():
     (alarm,) = summary["alarms"]
     assert (summary["verdict"], alarm["class"], alarm["cleared"]) == ("failing", "fraud", None)
     assert alarm["row"] > 39_000
-    assert "class fraud" in story.headline(summary).split("Far below")[0]
+    assert "class fraud" in explanation.headline(summary).split("Far below")[0]
 
 
 def three_days():

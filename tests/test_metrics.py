@@ -8,7 +8,7 @@ import prometheus_client
 import pytest
 
 import cpmon
-from cpmon import metrics
+from cpmon.watch import metrics
 from serving import samples
 from traffic import calibrated, log
 

@@ -14,8 +14,7 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Watch a simulated delivery-time model pass through all four regimes."""
-    from cpmon import simulator
-    from cpmon.cli import terminal
+    from cpmon.cli import simulator, terminal
     from cpmon.replays import replay
 
     if not as_json:

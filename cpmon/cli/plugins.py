@@ -11,7 +11,7 @@ import typer
 from cpmon.cli import options
 
 if TYPE_CHECKING:
-    from cpmon.kinds import Plugin
+    from cpmon.plugin.kinds import Plugin
 
 app = typer.Typer(rich_markup_mode=None)
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -26,8 +26,8 @@ def plugins(context: typer.Context, as_json: Json = False) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    from cpmon.catalogue import Catalogue
     from cpmon.cli.terminal import text
+    from cpmon.plugin.catalogue import Catalogue
 
     loaded, failed = Catalogue().survey()
     listed = sorted(
@@ -82,7 +82,7 @@ def check(
 
 def _described(plugin: "type[Plugin]") -> dict[str, Any]:
     """Return what a plugin's class says of itself. An option's default is spelt as `--set` takes it."""
-    from cpmon.kinds import Plugin
+    from cpmon.plugin.kinds import Plugin
 
     kind = next((base for base in plugin.__mro__ if Plugin in base.__bases__), Plugin)
     promise, assumption = getattr(plugin, "guarantee", (None, None))

@@ -69,7 +69,7 @@ def present(result: "Replay", as_json: bool, page: Path | None) -> None:
 def _write_metrics(monitor: "Monitor", path: Path) -> None:
     from prometheus_client import CollectorRegistry, write_to_textfile
 
-    from cpmon.metrics import Collector
+    from cpmon.watch.metrics import Collector
 
     registry = CollectorRegistry()
     registry.register(Collector(monitor))

@@ -13,12 +13,12 @@ from rich.progress import Progress
 from rich.table import Column, Table
 from rich.text import Text
 
-from cpmon import story
+from cpmon.cli.simulator import Act
 from cpmon.errors import CalibrationWarning
 from cpmon.replays import Replay
 from cpmon.report.series import Series, capture
-from cpmon.simulator import Act
-from cpmon.story import Summary, number, percent
+from cpmon.watch import explanation
+from cpmon.watch.explanation import Summary, number, percent
 
 SHOWN_CHANGES, SHOWN_PARTS, SHOWN_SLICES = 5, 10, 5
 WIDEST, STRIP = 120, 60
@@ -27,7 +27,7 @@ _STYLES = {"ok": "green", "failing": "red", "unknown": "yellow", "retired": "dim
 
 
 def text(words: object, style: str = "") -> Text:
-    return Text(story.printable(words), style)
+    return Text(explanation.printable(words), style)
 
 
 class _Compiling(event.Listener):  # type: ignore[misc]
@@ -74,13 +74,13 @@ def show(result: Replay, as_json: bool) -> None:
     console = _console()
     verdict = text(f" {summary['verdict'].upper()} ", f"bold reverse {_STYLES[summary['verdict']]}")
     console.print(verdict, text(summary["name"], "bold"))
-    console.print(text(story.headline(summary)))
+    console.print(text(explanation.headline(summary)))
     for warning in summary.get("warnings", ()):
         console.print(text(warning, "bold red"))
 
     tables = [_findings(summary), _methods(summary), _parts(summary)]
     tables += [_slices(summary, "classes"), _slices(summary, "segments")]
-    changes: list[story.Spell] = []
+    changes: list[explanation.Spell] = []
     for series in capture(result.monitor, 1).drawn:
         changes = series.spells()[1:]
         tables += [_strips(series, console.width), _changes(changes)]
@@ -88,7 +88,7 @@ def show(result: Replay, as_json: bool) -> None:
         if table.row_count:
             console.print("", table)
     console.print("", text(_counts(summary)), sep="\n")
-    for note in (*story.caveats(changes[-SHOWN_CHANGES:]), *summary["notes"]):
+    for note in (*explanation.caveats(changes[-SHOWN_CHANGES:]), *summary["notes"]):
         console.print(text(note, "dim"))
 
 
@@ -111,7 +111,7 @@ def show_comparison(comparison: Summary, as_json: bool) -> None:
         )
     console.print(
         f"{comparison['predictions']:,} predictions, {comparison['labelled']:,} labelled, "
-        f"against a target of {story.target(comparison)}. Best first; * falls short of the target.\n"
+        f"against a target of {explanation.target(comparison)}. Best first; * falls short of the target.\n"
     )
     console.print(table, "")
     for warning in comparison["warnings"]:
@@ -150,7 +150,7 @@ def _table(*headings: str) -> Table:
 def _findings(summary: Summary) -> Table:
     table = _table("", "")
     table.columns[0].no_wrap = True
-    for heading, words in story.findings(summary).items():
+    for heading, words in explanation.findings(summary).items():
         table.add_row(text(heading, "bold"), text(words))
     return table
 
@@ -175,14 +175,14 @@ def _parts(summary: Summary) -> Table:
     table = _table(
         "lately, for", ">labelled", *(f">{name}" for name in summary["methods"]), "regime", "state"
     )
-    parts = story.ranked(summary) if summary["parts"] else []
+    parts = explanation.ranked(summary) if summary["parts"] else []
     for part in parts[:SHOWN_PARTS]:
         recent = (
             percent(part["methods"].get(name, {}).get("recent_coverage")) for name in summary["methods"]
         )
         state = "retired" if part["retired"] else part["verdict"]
         table.add_row(
-            text(story.title(part)),
+            text(explanation.title(part)),
             f"{part['labelled']:,}",
             *recent,
             part["regime"],
@@ -194,7 +194,7 @@ def _parts(summary: Summary) -> Table:
 
 def _slices(summary: Summary, kind: str) -> Table:
     table = _table(f"worst {kind}", ">labelled", *(f">{name}" for name in summary["methods"]))
-    for name, methods in story.worst(summary, kind)[:SHOWN_SLICES]:
+    for name, methods in explanation.worst(summary, kind)[:SHOWN_SLICES]:
         coverages = (percent(methods[method]["coverage"]) for method in summary["methods"])
         table.add_row(text(name), f"{methods[summary['served']]['labelled']:,}", *coverages)
     return table
@@ -213,7 +213,10 @@ def _strips(series: Series, width: int) -> Table:
         ]
 
     table = _table("", (origin := f"row {first:,} ") + f"{end:,}".rjust(cells - len(origin)))
-    table.title, table.title_justify = text(story.title(part), "bold") if "retired" in part else None, "left"
+    table.title, table.title_justify = (
+        text(explanation.title(part), "bold") if "retired" in part else None,
+        "left",
+    )
     if not (part["alarms"] or part["regime_changes"]):
         return table
     marks = {spell.regime: "." if spell.regime == "stationary" else spell.regime[0] for spell in spells}
@@ -223,7 +226,9 @@ def _strips(series: Series, width: int) -> Table:
         table.add_row("regime", text("".join(mark if share else " " for share, mark in longest), "cyan"))
     for name in part["methods"]:
         line = text(
-            "".join(".+#"[(share > 0) + (share > 0.5)] for share in shares(story.alarms(part, name, end)))
+            "".join(
+                ".+#"[(share > 0) + (share > 0.5)] for share in shares(explanation.alarms(part, name, end))
+            )
         )
         line.highlight_regex("[+#]+", "red")
         table.add_row(text(name), line)
@@ -232,7 +237,7 @@ def _strips(series: Series, width: int) -> Table:
     return table
 
 
-def _changes(changes: Sequence[story.Spell]) -> Table:
+def _changes(changes: Sequence[explanation.Spell]) -> Table:
     table = _table(">from row", "regime", "method", "evidence")
     for column in table.columns[:2]:
         column.no_wrap = True

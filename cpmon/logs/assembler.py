@@ -7,13 +7,13 @@ from itertools import islice
 from typing import Any
 
 from cpmon.config import Config
-from cpmon.logs.columns import MAX_FEATURES
-from cpmon.logs.formats import Exchange, LogFormat
+from cpmon.inputs.columns import MAX_FEATURES
+from cpmon.inputs.names import plain
 from cpmon.logs.logfile import Located
 from cpmon.logs.mapping import Mapper, flatten
-from cpmon.logs.names import plain
-from cpmon.logs.payloads import as_fields, by_row, named
 from cpmon.logs.reading import Findings, Reading
+from cpmon.plugin.formats import Exchange, LogFormat
+from cpmon.plugin.payloads import as_fields, by_row, named
 
 MAX_WAITING = 500_000
 """How many requests or responses wait for their other half."""

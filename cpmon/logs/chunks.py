@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 import polars as pl
 
 from cpmon.errors import InputError
-from cpmon.logs import cells
+from cpmon.inputs import cells
+from cpmon.inputs.names import plain
 from cpmon.logs.logfile import CHUNK_CELLS, MAX_COLUMNS
-from cpmon.logs.names import plain
 
 ENOUGH_ROWS = 100_000
 KEPT_BYTES = 2**27

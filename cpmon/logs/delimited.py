@@ -11,7 +11,7 @@ from typing import NamedTuple, TextIO
 import polars as pl
 
 from cpmon.errors import InputError
-from cpmon.logs.names import Names
+from cpmon.inputs.names import Names
 from cpmon.logs.reading import Findings, Reading
 
 BLOCK = 2**24

@@ -11,19 +11,19 @@ from typing import Any
 
 import polars as pl
 
-from cpmon.catalogue import Catalogue
 from cpmon.config import Config
 from cpmon.errors import EmptyLog, InputError
+from cpmon.inputs.names import Names
+from cpmon.inputs.tables import Rows, to_frame
 from cpmon.logs import chunks
 from cpmon.logs.assembler import Assembler
-from cpmon.logs.formats import LogFormat
 from cpmon.logs.logfile import LogFile, frames_of
 from cpmon.logs.mapping import Mapper, has_outputs, no_outputs
-from cpmon.logs.names import Names
 from cpmon.logs.paths import files_of
 from cpmon.logs.reading import Findings, Reading, settle
 from cpmon.logs.spelling import Spelling
-from cpmon.logs.tables import Rows, to_frame
+from cpmon.plugin.catalogue import Catalogue
+from cpmon.plugin.formats import LogFormat
 
 _FOR_LABELS = "labels."
 _SAMPLED_RECORDS = 100

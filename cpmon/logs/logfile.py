@@ -15,10 +15,10 @@ import polars as pl
 from pydantic_core import from_json
 
 from cpmon.errors import InputError
+from cpmon.inputs.names import Names, plain
+from cpmon.inputs.tables import to_frame
 from cpmon.logs.delimited import SEARCHED_LINES, Dialect, find_dialect, read_rows
-from cpmon.logs.names import Names, plain
 from cpmon.logs.reading import Findings, Reading
-from cpmon.logs.tables import to_frame
 
 CHUNK_ROWS = 250_000
 CHUNK_CELLS = 8_000_000

@@ -10,10 +10,10 @@ from pydantic_core import from_json
 
 from cpmon.config import Config
 from cpmon.errors import InputError
-from cpmon.logs import cells
+from cpmon.inputs import cells
+from cpmon.inputs.names import Names, plain
+from cpmon.inputs.tables import as_text, to_frame
 from cpmon.logs.logfile import MAX_COLUMNS
-from cpmon.logs.names import Names, plain
-from cpmon.logs.tables import as_text, to_frame
 
 
 def flatten(name: str, value: Any, whole: set[str]) -> Iterator[tuple[str, Any]]:

@@ -10,11 +10,11 @@ from zoneinfo import ZoneInfo
 
 import pydantic
 
-from cpmon.catalogue import Catalogue
 from cpmon.config import validated
 from cpmon.errors import InputError
-from cpmon.logs.formats import LogFormat
-from cpmon.logs.tables import as_text
+from cpmon.inputs.tables import as_text
+from cpmon.plugin.catalogue import Catalogue
+from cpmon.plugin.formats import LogFormat
 
 TABLE = "table"
 """The name of the format in which each record is a row."""

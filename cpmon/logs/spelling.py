@@ -7,8 +7,8 @@ import numpy as np
 import polars as pl
 
 from cpmon.errors import InputError
-from cpmon.logs import cells, dates
-from cpmon.logs.names import Names, plain
+from cpmon.inputs import cells, dates
+from cpmon.inputs.names import Names, plain
 from cpmon.logs.reading import Findings, Reading
 
 _NUMBER = {

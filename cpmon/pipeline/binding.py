@@ -5,19 +5,19 @@ from typing import Any
 
 import polars as pl
 
-from cpmon.catalogue import Catalogue
 from cpmon.config import Config
 from cpmon.engine.state import Stateful
-from cpmon.kinds import Schema
-from cpmon.logs.classes import Classes
-from cpmon.logs.columns import Header, discover
-from cpmon.logs.layout import Layout
-from cpmon.logs.single import SingleRows
+from cpmon.inputs.classes import Classes
+from cpmon.inputs.columns import Header, discover
+from cpmon.inputs.layout import Layout
+from cpmon.inputs.single import SingleRows
 from cpmon.pipeline.fleet import Fleet
 from cpmon.pipeline.forecaster import WarmUp
 from cpmon.pipeline.queue import Queue
-from cpmon.recipe import Recipe
-from cpmon.results import Results
+from cpmon.pipeline.results import Results
+from cpmon.plugin.catalogue import Catalogue
+from cpmon.plugin.kinds import Schema
+from cpmon.plugin.recipe import Recipe
 
 
 class Binding(Stateful):

@@ -9,14 +9,14 @@ import numpy as np
 from cpmon.engine.events import KIND, PREDICTION
 from cpmon.engine.jit import Floats, Ints
 from cpmon.engine.state import Stateful
-from cpmon.logs.layout import Layout
+from cpmon.inputs.layout import Layout
 from cpmon.pipeline import routing, tally
+from cpmon.pipeline.audit import CELLS
 from cpmon.pipeline.model import Model
 from cpmon.pipeline.routing import NONE, Routed
 from cpmon.pipeline.tape import Tape
 from cpmon.pipeline.track import DAY, Track
-from cpmon.recipe import Recipe
-from cpmon.regime.audit import CELLS
+from cpmon.plugin.recipe import Recipe
 
 IDLE_ROWS, IDLE_DAYS = 10_000, 7
 """A version is left behind once others have made so many predictions since its last, over at least a day if rows

@@ -12,14 +12,14 @@ from cpmon.engine.sets import as_issued
 from cpmon.engine.sieve import ARRIVES, MATURES, SAMPLED
 from cpmon.engine.state import Stateful
 from cpmon.errors import guarded
-from cpmon.kinds import Guarantee, Plugin, Score, Setup
+from cpmon.labels import batches
+from cpmon.pipeline.audit import NO_FORECAST, Forecast
+from cpmon.pipeline.guard import Guard
 from cpmon.pipeline.selection import Selector
 from cpmon.pipeline.slices import PerClass, PerSegment
 from cpmon.pipeline.stages import Candidate, Scorer
-from cpmon.recipe import Blend, Part, Recipe
-from cpmon.regime import batches
-from cpmon.regime.audit import NO_FORECAST, Forecast
-from cpmon.regime.guard import Guard
+from cpmon.plugin.kinds import Guarantee, Plugin, Score, Setup
+from cpmon.plugin.recipe import Blend, Part, Recipe
 
 _FIRST, _NONE = np.zeros(1, np.int64), np.full(1, -1)
 SMALL = 32

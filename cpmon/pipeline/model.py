@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from cpmon.engine.events import KIND, PREDICTION, Outcome
 from cpmon.engine.jit import Floats, Ints
 from cpmon.engine.state import Stateful
+from cpmon.pipeline import history
+from cpmon.pipeline.alarms import EXPECTED_MISSES
+from cpmon.pipeline.audit import NO_SETS
 from cpmon.pipeline.tape import Tape
 from cpmon.pipeline.track import Attempt, Track
-from cpmon.regime import history
-from cpmon.regime.alarms import EXPECTED_MISSES
-from cpmon.regime.audit import NO_SETS
 
 
 class Model(Stateful):

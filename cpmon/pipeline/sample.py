@@ -12,7 +12,7 @@ from cpmon.engine.pending import SCRATCH
 from cpmon.engine.quantiles import scores_needed
 from cpmon.engine.sieve import THINNING_SEED
 from cpmon.engine.state import Stateful
-from cpmon.regime.batches import BATCHES
+from cpmon.labels.batches import BATCHES
 
 USUAL = 1000
 MOST = 100_000

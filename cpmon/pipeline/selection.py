@@ -9,9 +9,9 @@ from cpmon.engine.block import Block
 from cpmon.engine.jit import Bools, Floats, Ints, scan
 from cpmon.engine.state import Stateful
 from cpmon.errors import blame
-from cpmon.kinds import Detector, Regime, Setup
-from cpmon.pipeline.hosting import Pacer, build
-from cpmon.recipe import Blend, Part, Recipe
+from cpmon.plugin.hosting import Pacer, build
+from cpmon.plugin.kinds import Detector, Regime, Setup
+from cpmon.plugin.recipe import Blend, Part, Recipe
 
 
 @scan

@@ -7,9 +7,9 @@ import numpy as np
 
 from cpmon.engine.block import Block
 from cpmon.engine.jit import Bools, Floats, Ints
-from cpmon.kinds import Setup
 from cpmon.pipeline.stages import Candidate, Issue
-from cpmon.recipe import Blend
+from cpmon.plugin.kinds import Setup
+from cpmon.plugin.recipe import Blend
 
 OVERFLOW = 0
 """The code of the segments past the cap."""

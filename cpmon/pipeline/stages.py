@@ -11,9 +11,9 @@ from cpmon.engine.sets import as_issued, label_scores
 from cpmon.engine.state import Stateful
 from cpmon.engine.window import Weights, Window
 from cpmon.errors import blame, guarded
-from cpmon.kinds import Guarantee, Score, Setup
-from cpmon.pipeline.hosting import Pacer, build, floats, register
-from cpmon.recipe import HOOKS, Blend, Part
+from cpmon.plugin.hosting import Pacer, build, floats, register
+from cpmon.plugin.kinds import Guarantee, Score, Setup
+from cpmon.plugin.recipe import HOOKS, Blend, Part
 
 _ARRAYS = (np.ndarray, list)
 Issue = tuple[Floats, Floats, Bools | None]

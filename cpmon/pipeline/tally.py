@@ -2,8 +2,8 @@
 
 from collections import Counter
 
+from cpmon.pipeline.audit import METHODS, TOTALS
 from cpmon.pipeline.track import Track
-from cpmon.regime.audit import METHODS, TOTALS
 
 Tally = Counter[str]
 _LEDGER = ("predictions", "pending", "expired", "repeats", "waiting", "orphans")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from cpmon.engine.jit import Floats
-from cpmon.regime.audit import NO_SETS
+from cpmon.pipeline.audit import NO_SETS
 
 
 class Tape:

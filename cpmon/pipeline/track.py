@@ -16,13 +16,13 @@ from cpmon.engine.pending import Pending
 from cpmon.engine.picking import take_reference
 from cpmon.engine.sieve import ALL_ORDINARY, MATURES, SAMPLED, Sieve
 from cpmon.engine.state import Stateful
-from cpmon.kinds import Regime, Setup
-from cpmon.logs.layout import Layout
+from cpmon.inputs.layout import Layout
+from cpmon.pipeline.audit import CELLS, LISTED, METHODS, NO_FORECAST, NO_SETS, SERVED_ALREADY, Audit, Forecast
 from cpmon.pipeline.forecaster import SMALL, Forecaster, WarmUp
 from cpmon.pipeline.rewind import JOURNAL, Rewind
 from cpmon.pipeline.sample import Quota, Sample, times_of
-from cpmon.recipe import Recipe
-from cpmon.regime.audit import CELLS, LISTED, METHODS, NO_FORECAST, NO_SETS, SERVED_ALREADY, Audit, Forecast
+from cpmon.plugin.kinds import Regime, Setup
+from cpmon.plugin.recipe import Recipe
 
 DAY = 86_400.0
 

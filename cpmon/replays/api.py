@@ -10,8 +10,8 @@ from typing import Any
 
 import polars as pl
 
+from cpmon.inputs.tables import Rows
 from cpmon.logs.output import write_table
-from cpmon.logs.tables import Rows
 from cpmon.monitor import Monitor
 from cpmon.replays.folder import Folder
 from cpmon.replays.replayer import Progress, Replayer

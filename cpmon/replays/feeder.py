@@ -24,8 +24,8 @@ from cpmon.engine.quantiles import scores_needed
 from cpmon.engine.records import REMEMBERED
 from cpmon.engine.state import Stateful
 from cpmon.monitor import Monitor
+from cpmon.pipeline.audit import CELLS
 from cpmon.pipeline.sample import Quota
-from cpmon.regime.audit import CELLS
 from cpmon.replays import schedule
 from cpmon.replays.labels import Labels
 

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from cpmon import archive
 from cpmon.engine.events import GROUP, KEY, KIND, LABEL, LABEL_TIME, VERSION
 from cpmon.engine.jit import Array, Bools, Floats, kernel
 from cpmon.engine.keys import digest, mix
 from cpmon.errors import InputError
-from cpmon.logs.layout import Layout
+from cpmon.inputs.layout import Layout
+from cpmon.state import archive
 
 FINGERPRINT = "cpmon fingerprint"
 

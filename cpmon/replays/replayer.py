@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from cpmon import archive
 from cpmon.engine.events import VALUES
 from cpmon.errors import EmptyLog, InputError
-from cpmon.logs.columns import Header
+from cpmon.inputs.columns import Header
+from cpmon.inputs.tables import Rows
 from cpmon.logs.files import Reader
-from cpmon.logs.tables import Rows
 from cpmon.monitor import Monitor
 from cpmon.pipeline.sample import MOST
 from cpmon.replays.folder import Folder
 from cpmon.replays.run import Run
 from cpmon.replays.schedule import Delay
+from cpmon.state import archive
 
 CHUNK = 2**22
 """The first chunk has about this many cells. A log that is no larger is seen whole, which may shorten its warm-up."""

@@ -22,15 +22,15 @@ from cpmon.engine.events import (
 from cpmon.engine.jit import Array, Floats, Ints
 from cpmon.engine.state import Stateful
 from cpmon.errors import InputError
-from cpmon.logs import cells
-from cpmon.logs.columns import Header
+from cpmon.inputs import cells
+from cpmon.inputs.columns import Header
 from cpmon.monitor import Monitor
+from cpmon.pipeline.results import identity
 from cpmon.pipeline.routing import NONE, codes, split
 from cpmon.replays import folder, schedule
 from cpmon.replays.feeder import EVENTS_AT_ONCE, Feeder
 from cpmon.replays.folder import FINGERPRINT, Folder
 from cpmon.replays.labels import Labels
-from cpmon.results import identity
 
 
 class OutOfOrder(Exception):

@@ -16,9 +16,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from cpmon import story
 from cpmon.engine.jit import Floats
 from cpmon.report.series import Series
+from cpmon.watch import explanation
 
 WIDE, NARROW = 920, 350
 """Widths in pixels, which is the unit of all lengths here."""
@@ -166,7 +166,7 @@ def _regimes(axes: Axes, series: Series, width: int) -> list[Patch]:
     axes.set_title("regime, and the method in use")
     pixels = (width - _LEFT - _RIGHT) / (series.end - series.edges[0])
     for spell in series.spells():
-        lines = [spell.regime.replace("_", " "), story.printable(spell.method or "")]
+        lines = [spell.regime.replace("_", " "), explanation.printable(spell.method or "")]
         room = (spell.end - spell.start) * pixels / _LETTER
         if words := "\n".join(line for line in lines if 0 < len(line) < room):
             plate = {"facecolor": REGIMES[spell.regime][0], "linewidth": 0, "pad": 1}
@@ -189,7 +189,9 @@ def _coverage(series: Series, width: int) -> Figure:
     for axes, (name, line) in zip(panels[ribbon:], lines.items(), strict=True):
         _shade(axes, series)
         served = " (served)" * (name == part["served"])
-        axes.set_title(f"{story.printable(name)}{served}: {part['methods'][name]['verdict']}", weight="bold")
+        axes.set_title(
+            f"{explanation.printable(name)}{served}: {part['methods'][name]['verdict']}", weight="bold"
+        )
         # A method that holds fills only the middle of its panel, so that noise does not look like trouble.
         around = 1 - part["alpha"] + 3 * np.nanmedian(1 - part["alpha"] - line.low) * np.array([-1, 1])
         lowest, highest = np.nanquantile(
@@ -201,11 +203,11 @@ def _coverage(series: Series, width: int) -> Figure:
         band = axes.fill_between(rows[known], line.low[known], line.high[known], color=BAND, alpha=0.3, lw=0)
         band.set_label("noise band")
         goal = axes.axhline(
-            1 - part["alpha"], color=INK, lw=1, ls=(0, (5, 3)), label=f"target {story.target(part)}"
+            1 - part["alpha"], color=INK, lw=1, ls=(0, (5, 3)), label=f"target {explanation.target(part)}"
         )
         floor = axes.axhline(series.tolerated(name), color=RED, lw=1, ls=(0, (1, 2.5)), label="tolerated")
         axes.plot(rows[known], line.coverage[known], color=BLUE, lw=1.8, marker=_marker(rows[known]))
-        _spans(axes, story.alarms(part, name, series.end), 0.06, color=RED, linewidth=0)
+        _spans(axes, explanation.alarms(part, name, series.end), 0.06, color=RED, linewidth=0)
         key = [goal, band, floor, Patch(color=RED, label="alarm (bar)")]
     _legend(figure, key + regimes, columns)
     return figure
@@ -228,7 +230,7 @@ def _size(series: Series, width: int) -> Figure:
             color=colour,
             ls=dashes,
             marker=_marker(rows),
-            label=story.printable(name),
+            label=explanation.printable(name),
         )
     axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
     if infinite.any():
@@ -240,7 +242,7 @@ def _size(series: Series, width: int) -> Figure:
 
 def _intervals(series: Series, width: int) -> Figure:
     figure, [axes] = _panels(series, width, [190], 1)
-    axes.set_title(f"intervals of {story.printable(series.part['own'])}, and labels")
+    axes.set_title(f"intervals of {explanation.printable(series.part['own'])}, and labels")
     _shade(axes, series)
     examples = series.examples()
     rows, lower, upper, label = examples[:, :: -(-examples.shape[1] // (width // 7))]

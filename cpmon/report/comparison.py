@@ -9,16 +9,16 @@ import numpy as np
 import polars as pl
 from numba.core import event
 
-from cpmon.catalogue import Catalogue
 from cpmon.engine.jit import Floats
 from cpmon.errors import CpmonError, InputError
-from cpmon.kinds import Method, Plugin, Policy, Score
-from cpmon.logs.tables import Rows
-from cpmon.recipe import find_methods, find_policy
-from cpmon.regime.alarms import tolerated_miss_rate
+from cpmon.inputs.tables import Rows
+from cpmon.pipeline.alarms import tolerated_miss_rate
+from cpmon.plugin.catalogue import Catalogue
+from cpmon.plugin.kinds import Method, Plugin, Policy, Score
+from cpmon.plugin.recipe import find_methods, find_policy
 from cpmon.replays import Replay, replay
 from cpmon.replays.replayer import Progress
-from cpmon.story import Summary
+from cpmon.watch.explanation import Summary
 
 WINDOW = 500
 """The worst window is this many consecutive labelled predictions."""

@@ -10,11 +10,11 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from cpmon import story
 from cpmon.monitor import Monitor
 from cpmon.replays import Replay
 from cpmon.report.series import Series, Snapshot, capture
-from cpmon.story import Summary
+from cpmon.watch import explanation
+from cpmon.watch.explanation import Summary
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
 DRAWN = 6
@@ -44,8 +44,8 @@ def view(snapshot: Snapshot, live: bool = False) -> str:
 
     summary, drawn = snapshot
     sections = [(series, charts.draw(series, str(place))) for place, series in enumerate(drawn)]
-    anchors = {story.title(series.part): f"part-{place}" for place, series in enumerate(drawn)}
-    caveats = story.caveats([spell for series in drawn for spell in series.spells()])
+    anchors = {explanation.title(series.part): f"part-{place}" for place, series in enumerate(drawn)}
+    caveats = explanation.caveats([spell for series in drawn for spell in series.spells()])
     return _render(
         "monitor",
         live,
@@ -61,17 +61,19 @@ def overview(summaries: Iterable[Summary]) -> str:
     """Return the list of a service's monitors, worst first."""
 
     def rank(summary: Summary) -> tuple[int, float]:
-        return ("failing", "unknown", "ok").index(summary["verdict"]), story.margin(story.ranked(summary)[0])
+        return ("failing", "unknown", "ok").index(summary["verdict"]), explanation.margin(
+            explanation.ranked(summary)[0]
+        )
 
     return _render("overview", True, summaries=sorted(summaries, key=rank))
 
 
 def _since(summary: Summary, drawn: list[Series]) -> str:
     """Return about when the failure that the headline names began, if the rows have times."""
-    named = story.title(story.ranked(summary)[0])
+    named = explanation.title(explanation.ranked(summary)[0])
     for series in drawn:
-        if summary["verdict"] == "failing" and story.title(series.part) == named:
-            raised = story.alarms(series.part, series.part["served"], series.end)
+        if summary["verdict"] == "failing" and explanation.title(series.part) == named:
+            raised = explanation.alarms(series.part, series.part["served"], series.end)
             return " ".join(series.when(raised[-1][0]))
     return ""
 
@@ -90,10 +92,12 @@ def _templates() -> jinja2.Environment:
         loader=jinja2.PackageLoader("cpmon.report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: value if isinstance(value, Markup) else story.printable(value),
+        finalize=lambda value: value if isinstance(value, Markup) else explanation.printable(value),
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(story=story, policy=POLICY, listed=LISTED, refresh=REFRESH)
-    templates.filters.update(percent=story.percent, number=story.number, whole="{:,}".format, moment=_moment)
+    templates.globals.update(explanation=explanation, policy=POLICY, listed=LISTED, refresh=REFRESH)
+    templates.filters.update(
+        percent=explanation.percent, number=explanation.number, whole="{:,}".format, moment=_moment
+    )
     return templates

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpmon import story
 from cpmon.engine.jit import Array, Floats
 from cpmon.monitor import Monitor
+from cpmon.pipeline.audit import BASELINE, OWN, SERVED_ALREADY
 from cpmon.pipeline.forecaster import Forecaster
 from cpmon.pipeline.track import Track
-from cpmon.regime.audit import BASELINE, OWN, SERVED_ALREADY
-from cpmon.story import Summary
+from cpmon.watch import explanation
+from cpmon.watch.explanation import Summary
 
 MISSES = 50
 """A rolling window holds enough labels for this many misses at the target, or else an eighth of all."""
@@ -64,10 +64,10 @@ class Series:
         """The watched methods, the served one first."""
         return sorted(self.part["methods"], key=lambda name: name != self.part["served"])
 
-    def spells(self) -> list[story.Spell]:
+    def spells(self) -> list[explanation.Spell]:
         return [
             each._replace(start=max(each.start, int(self.edges[0])), method=each.method or self.first_method)
-            for each in story.spells(self.part, self.end)
+            for each in explanation.spells(self.part, self.end)
         ]
 
     def rolling(self, method: str) -> Rolling:
@@ -148,7 +148,7 @@ def capture(monitor: Monitor, most: int, wanted: str | None = None) -> Snapshot:
             for model in binding.fleet.models()
             for track in model.tracks
         }
-        parts = sorted(story.ranked(summary), key=lambda part: story.title(part) != wanted)
+        parts = sorted(explanation.ranked(summary), key=lambda part: explanation.title(part) != wanted)
         drawn = [
             Series.of(part, *tracks[part.get("group"), part.get("model_version"), part["alpha"]])
             for part in parts[:most]

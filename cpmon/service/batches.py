@@ -11,8 +11,8 @@ import polars as pl
 from pydantic_core import from_json, to_json
 
 from cpmon.config import Config
-from cpmon.logs.columns import Header
-from cpmon.logs.tables import to_frame
+from cpmon.inputs.columns import Header
+from cpmon.inputs.tables import to_frame
 from cpmon.monitor import Monitor
 from cpmon.pipeline.tape import Tape
 from cpmon.service.problems import Refusal

@@ -16,10 +16,10 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from cpmon.errors import CpmonError, InputError
-from cpmon.service import gate, openapi, page
+from cpmon.service import auth, openapi, page
 from cpmon.service.batches import MAX_KEY, Batch, Kind
 from cpmon.service.problems import Refusal
-from cpmon.service.roster import Roster
+from cpmon.service.registry import Registry
 from cpmon.service.sources.runner import Sources
 from cpmon.service.store import log
 from cpmon.service.telemetry import Telemetry
@@ -42,9 +42,9 @@ _BY_STATUS = {
 class Routes:
     """Whatever can take long runs on another thread, so that the event loop stays free for the rest."""
 
-    def __init__(self, roster: Roster, token: str | None, sources: Sources) -> None:
-        self._roster, self._token, self._sources = roster, token, sources
-        self._telemetry = Telemetry(roster, get_args(Kind), sources)
+    def __init__(self, registry: Registry, token: str | None, sources: Sources) -> None:
+        self._registry, self._token, self._sources = registry, token, sources
+        self._telemetry = Telemetry(registry, get_args(Kind), sources)
 
     def application(self) -> Starlette:
         monitor = "/v1/monitors/{name}"
@@ -66,12 +66,12 @@ class Routes:
         return application
 
     def _route(self, path: str, name: str, handler: Handler, *methods: str) -> Route:
-        """Put the gate before a handler, and turn its errors into problem documents."""
+        """Check a request before its handler, and turn its errors into problem documents."""
 
         async def endpoint(request: Request) -> Response:
             start = time.perf_counter()
             try:
-                gate.admit(request, self._token)
+                auth.admit(request, self._token)
                 response = await handler(request)
             except Refusal as error:
                 response = problem(error.status, str(error))
@@ -96,25 +96,25 @@ class Routes:
         key = request.headers.get("idempotency-key") or None
         if key and len(key) > MAX_KEY:
             raise Refusal(HTTPStatus.BAD_REQUEST, f"an Idempotency-Key has at most {MAX_KEY} characters")
-        batch = Batch(kind, await read_body(request, self._roster.settings.limits.body_bytes), key)
-        reply = await asyncio.wrap_future(self._roster.submit(request.path_params["name"], batch))
+        batch = Batch(kind, await read_body(request, self._registry.settings.limits.body_bytes), key)
+        reply = await asyncio.wrap_future(self._registry.submit(request.path_params["name"], batch))
         return Response(reply, media_type="application/json")
 
     async def _sink(self, request: Request) -> Response:
         spool = self._sources.spool(request.path_params["name"])
-        body = await read_body(request, self._roster.settings.limits.body_bytes)
+        body = await read_body(request, self._registry.settings.limits.body_bytes)
         await asyncio.to_thread(spool.append, request.headers, body)
         return _json({})
 
     async def _monitor(self, request: Request) -> Response:
         name = request.path_params["name"]
         if request.method == "DELETE":
-            await asyncio.to_thread(self._roster.delete, name)
+            await asyncio.to_thread(self._registry.delete, name)
             return Response(status_code=HTTPStatus.NO_CONTENT)
-        return await asyncio.to_thread(lambda: _json(self._roster.summary(name)))
+        return await asyncio.to_thread(lambda: _json(self._registry.summary(name)))
 
     async def _monitors(self, _: Request) -> Response:
-        summaries = await asyncio.to_thread(self._roster.summaries)
+        summaries = await asyncio.to_thread(self._registry.summaries)
         return _json({"monitors": [{key: each[key] for key in ("name", "verdict")} for each in summaries]})
 
     async def _metrics(self, _: Request) -> Response:
@@ -124,7 +124,7 @@ class Routes:
         return _json(openapi.document())
 
     async def _page(self, request: Request) -> Response:
-        return await page.answer(self._roster, request.query_params)
+        return await page.answer(self._registry, request.query_params)
 
 
 async def read_body(request: Request, most: int) -> bytes:

@@ -14,10 +14,10 @@ from typing import get_args
 import uvicorn
 
 from cpmon.errors import CpmonError, InputError
-from cpmon.kinds import Task
 from cpmon.monitor import Monitor
-from cpmon.service import gate
-from cpmon.service.roster import Roster
+from cpmon.plugin.kinds import Task
+from cpmon.service import auth
+from cpmon.service.registry import Registry
 from cpmon.service.routes import Routes
 from cpmon.service.settings import Settings
 from cpmon.service.sources.runner import Sources
@@ -34,7 +34,7 @@ def serve(
     settings: Settings, state: Path, host: str, port: int, token: str | None, reset: Sequence[str]
 ) -> None:
     """Serve until SIGTERM or SIGINT."""
-    if token is None and not gate.is_loopback(host):
+    if token is None and not auth.is_loopback(host):
         raise InputError(f"other machines could reach {host!r}, so set CPMON_TOKEN or give --token-file")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logging.captureWarnings(True)
@@ -44,9 +44,9 @@ def serve(
 
     with _bind(host, port) as listener:
         _rehearse(settings)
-        with Roster(state, settings, reset) as roster, Sources(roster) as sources:
+        with Registry(state, settings, reset) as registry, Sources(registry) as sources:
             config = uvicorn.Config(
-                Routes(roster, token, sources).application(),
+                Routes(registry, token, sources).application(),
                 log_config=None,
                 log_level="warning",
                 access_log=False,

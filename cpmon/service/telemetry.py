@@ -5,33 +5,33 @@ from collections.abc import Iterable, Iterator
 import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from cpmon import metrics
-from cpmon.service.roster import Roster
+from cpmon.service.registry import Registry
 from cpmon.service.sources.runner import Sources
+from cpmon.watch import metrics
 
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 5, 30)
 OUTCOMES = ("ok", "refused", "unavailable", "failed")
 
 
 class Telemetry:
-    def __init__(self, roster: Roster, routes: Iterable[str], sources: Sources) -> None:
+    def __init__(self, registry: Registry, routes: Iterable[str], sources: Sources) -> None:
         """`routes` are those that take rows."""
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._roster, self._registry = roster, prometheus.CollectorRegistry()
-        self._registry.register(self)
-        self._registry.register(sources)
-        prometheus.ProcessCollector(registry=self._registry)
+        self._registry, self._metrics = registry, prometheus.CollectorRegistry()
+        self._metrics.register(self)
+        self._metrics.register(sources)
+        prometheus.ProcessCollector(registry=self._metrics)
         requests = prometheus.Counter(
             "cpmon_ingest_requests",
             "Requests that brought rows, since the service started.",
             ["route", "outcome"],
-            registry=self._registry,
+            registry=self._metrics,
         )
         durations = prometheus.Histogram(
             "cpmon_ingest_duration_seconds",
             "Time from a request's arrival until its rows were durable.",
             ["route"],
-            registry=self._registry,
+            registry=self._metrics,
             buckets=BUCKETS,
         )
         self._durations = {route: durations.labels(route) for route in routes}
@@ -48,9 +48,9 @@ class Telemetry:
                 self._durations[route].observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
-        yield from metrics.families(self._roster.summaries())
-        writable = self._roster.store.writable
+        yield from metrics.families(self._registry.summaries())
+        writable = self._registry.store.writable
         yield GaugeMetricFamily("cpmon_state_writable", "0 if the latest write to disk failed.", writable)
 
     def render(self) -> bytes:
-        return prometheus.generate_latest(self._registry)
+        return prometheus.generate_latest(self._metrics)

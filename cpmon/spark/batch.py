@@ -11,7 +11,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
 from cpmon.errors import InputError
-from cpmon.logs.columns import Header
+from cpmon.inputs.columns import Header
 from cpmon.replays import Replayer
 from cpmon.replays.replayer import chunks
 from cpmon.replays.run import OutOfOrder

@@ -13,9 +13,9 @@ from pyspark.sql.types import StructType
 
 from cpmon.config import Config, configure
 from cpmon.errors import CpmonError, InputError
-from cpmon.logs import cells
-from cpmon.logs.columns import Header
-from cpmon.logs.tables import to_frame
+from cpmon.inputs import cells
+from cpmon.inputs.columns import Header
+from cpmon.inputs.tables import to_frame
 from cpmon.replays import Replayer
 
 ERROR = pa.field("error", pa.string())

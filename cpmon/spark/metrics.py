@@ -16,7 +16,7 @@ from pyspark.errors import SparkRuntimeException
 from pyspark.sql import SparkSession
 
 from cpmon.errors import InputError
-from cpmon.metrics import families
+from cpmon.watch.metrics import families
 
 
 class Report(NamedTuple):

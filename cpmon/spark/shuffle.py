@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
-from cpmon.logs.columns import Header
+from cpmon.inputs.columns import Header
 from cpmon.spark.job import Job, schema_of
 
 Pieces: TypeAlias = Iterator[tuple[str, pl.DataFrame]]

@@ -12,11 +12,10 @@ import pydantic
 from pyspark.sql import DataFrame
 from pyspark.sql.streaming.state import GroupState, GroupStateTimeout
 
-from cpmon import archive
 from cpmon.config import Seconds, configure, validated
 from cpmon.errors import InputError
-from cpmon.logs import cells
-from cpmon.logs.tables import Rows
+from cpmon.inputs import cells
+from cpmon.inputs.tables import Rows
 from cpmon.monitor import Monitor
 from cpmon.replays.replayer import resumed
 from cpmon.replays.run import Run
@@ -24,6 +23,7 @@ from cpmon.replays.schedule import Delay
 from cpmon.spark import transit
 from cpmon.spark.job import TRANSIENT, Job, Names, failure, keyed, schema_of
 from cpmon.spark.metrics import Metrics, Report
+from cpmon.state import archive
 
 STATE = "monitor binary, name string, time long, summary string"
 """What is kept for a key: the monitor as `Monitor.save` spells it, and its latest `Report`."""

@@ -8,8 +8,8 @@ import polars as pl
 
 from cpmon.engine.block import Block
 from cpmon.engine.jit import Floats
-from cpmon.hookspecs import hookimpl
-from cpmon.kinds import Detector, Method, Score
+from cpmon.plugin.hookspecs import hookimpl
+from cpmon.plugin.kinds import Detector, Method, Score
 from cpmon.testing.trial import CALIBRATION, ROWS, Trial, play, rounds
 
 REPEATS = 30

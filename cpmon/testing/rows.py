@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from cpmon.kinds import Task
+from cpmon.plugin.kinds import Task
 
 CLASSES = ("a", "b", "c")
 

@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from cpmon.catalogue import Catalogue
 from cpmon.errors import CalibrationWarning, InputError
-from cpmon.kinds import Detector, Method, Plugin, Policy, Score
+from cpmon.plugin.catalogue import Catalogue
+from cpmon.plugin.kinds import Detector, Method, Plugin, Policy, Score
 from cpmon.testing.checks import CHECKS, Broken, Skipped, runs
 from cpmon.testing.trial import Trial
 

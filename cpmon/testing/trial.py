@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from cpmon.kinds import Detector, Plugin, Score, Task
 from cpmon.monitor import Monitor
+from cpmon.plugin.kinds import Detector, Plugin, Score, Task
 from cpmon.replays import Replay, replay
 from cpmon.testing.rows import example_rows
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cpmon.service.roster import Roster
+from cpmon.service.registry import Registry
 from cpmon.service.settings import Settings
 from cpmon.service.sources.runner import Runner
 from serving import crash
@@ -21,13 +21,13 @@ class Following:
     def _start(self):
         sources = {name: {"monitor": "m"} | each for name, each in self.sources.items()}
         settings = Settings(monitors={"m": {"method": "split"} | self.monitor}, sources=sources)
-        self.roster = Roster(self.folder, settings)
-        self.runners = {name: Runner(name, each, self.roster) for name, each in settings.sources.items()}
+        self.registry = Registry(self.folder, settings)
+        self.runners = {name: Runner(name, each, self.registry) for name, each in settings.sources.items()}
 
     def read(self):
         for runner in self.runners.values():
             runner.read(threading.Event())
-        return self.roster.summary("m")
+        return self.registry.summary("m")
 
     def counts(self):
         """A row that is read twice shows among the repeats."""
@@ -42,7 +42,7 @@ class Following:
     def stop(self):
         for runner in self.runners.values():
             runner.close()
-        crash(self.roster)
+        crash(self.registry)
 
     def restart(self):
         self.stop()

@@ -11,7 +11,7 @@ import cpmon
 import logger_traffic as traffic
 from cpmon.service import settings
 from cpmon.service.problems import Unavailable
-from cpmon.service.sources import files, letters, runner
+from cpmon.service.sources import dead_letters, files, runner
 
 
 def rows(start, stop):
@@ -179,7 +179,7 @@ def test_a_row_in_doubt_does_not_take_its_batch_along(follow, log, tmp_path):
 
 
 def test_the_dead_letters_are_bounded(app, log, monkeypatch):
-    monkeypatch.setattr(letters, "FILE_BYTES", 2000)
+    monkeypatch.setattr(dead_letters, "FILE_BYTES", 2000)
     traffic.write(log, rows(0, 1))
     append(log, "junk\n" * 500)
     assert (app.counts(), app.runners["app"].dead_letters) == (1, 500)
@@ -204,7 +204,7 @@ def test_a_full_disk_delays_rows_and_loses_none(app, log, monkeypatch):
     assert app.counts() == 3
     traffic.write(log, rows(3, 6))
     with monkeypatch.context() as patch:
-        patch.setattr(app.roster.store, "commit", refuse)
+        patch.setattr(app.registry.store, "commit", refuse)
         assert (app.counts(), app.runners["app"].up) == (3, False)
     assert (app.counts(), app.runners["app"].up) == (6, True)
 
@@ -216,7 +216,7 @@ def test_files_that_are_gone_are_forgotten_in_time(follow, tmp_path, monkeypatch
         path = traffic.write(tmp_path / f"{number}.jsonl", rows(number, number + 1))
         assert app.counts() == number + 1
         path.unlink()
-    assert len(app.roster.store.positions()) <= 8
+    assert len(app.registry.store.positions()) <= 8
 
 
 @pytest.mark.parametrize("writer", traffic.WRITERS)

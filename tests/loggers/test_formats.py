@@ -8,7 +8,8 @@ import pytest
 import cpmon
 import logger_traffic as traffic
 from cpmon.config import Config
-from cpmon.logs import assembler, cells
+from cpmon.inputs import cells
+from cpmon.logs import assembler
 from cpmon.logs.files import Reader
 from cpmon.plugin import rows_of
 

@@ -68,7 +68,7 @@ def cells(data):
     import numpy as np
     import polars as pl
 
-    from cpmon.logs import cells
+    from cpmon.inputs import cells
 
     texts = data.decode(errors="ignore").split("\n")
     column = pl.Series(texts)
@@ -102,9 +102,11 @@ def main(name, corpus, seconds=600):
     import atheris
 
     # Atheris cannot instrument what numba compiles, so only the readers are.
-    import cpmon.kinds
+    import cpmon.plugin.kinds
 
-    with atheris.instrument_imports(include=["cpmon.logs", "cpmon_loggers"], enable_loader_override=False):
+    with atheris.instrument_imports(
+        include=["cpmon.logs", "cpmon.inputs", "cpmon_loggers"], enable_loader_override=False
+    ):
         import cpmon.logs.files
         import cpmon.plugin
 

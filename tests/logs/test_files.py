@@ -7,7 +7,8 @@ import pytest
 
 from cpmon import InputError
 from cpmon.config import Config
-from cpmon.logs import cells, chunks, delimited, logfile
+from cpmon.inputs import cells
+from cpmon.logs import chunks, delimited, logfile
 from cpmon.logs.files import Reader
 from cpmon.logs.paths import expand
 from logger_traffic import write

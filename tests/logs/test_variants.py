@@ -12,7 +12,7 @@ import polars as pl
 import pytest
 
 import cpmon
-from cpmon.logs.cells import category
+from cpmon.inputs.cells import category
 
 HEADER = ["id", "timestamp", "prediction", "x_city", "label", "label_timestamp"]
 BERLIN = ZoneInfo("Europe/Berlin")

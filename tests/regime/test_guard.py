@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import cpmon
+from cpmon.pipeline.guard import Guard
 from cpmon.plugin import Block, Setup
-from cpmon.regime.guard import Guard
 from traffic import arrivals
 
 INTERVAL, CLASSES = [-1.0, 1.0, 1.0], [0.1, 0.9, 0.999]

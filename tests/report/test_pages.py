@@ -7,9 +7,10 @@ import polars as pl
 import pytest
 
 import cpmon
-from cpmon import report, story
+from cpmon import report
 from cpmon.plugin import Regime
 from cpmon.report import pages
+from cpmon.watch import explanation
 from serving import in_thread
 from traffic import log
 
@@ -26,9 +27,9 @@ def drifted():
 
 def test_it_opens_with_the_verdict_and_goes_on_to_the_evidence(drifted, parse):
     result, html = drifted
-    text, findings = parse(html).text, story.findings(result.summary)
+    text, findings = parse(html).text, explanation.findings(result.summary)
     in_order = [
-        story.headline(result.summary),
+        explanation.headline(result.summary),
         "Failing since about 6 Feb 2024",
         findings["Likely cause"],
         findings["What to do"],
@@ -128,7 +129,7 @@ def test_the_status_page_lists_the_worst_first_and_opens_the_report_of_each(tmp_
         assert "default-src 'none'" in answer.headers["content-security-policy"]
 
         live = parse(api.get(f"/{links[1]}").text)
-        assert parse(api.roster.look("bad", report.html)).text.partition("failing bad")[2] in live.text
+        assert parse(api.registry.look("bad", report.html)).text.partition("failing bad")[2] in live.text
         api.ok("record", rows(5), "bad")
         assert "predictions 600" in parse(api.get(f"/{links[1]}").text).text
         assert "No predictions have come yet" in api.get(f"/{links[2]}").text

@@ -3,8 +3,8 @@ import polars as pl
 import pytest
 
 import cpmon
-from cpmon import story
 from cpmon.report.series import capture
+from cpmon.watch import explanation
 from traffic import calibrated, log
 
 
@@ -66,7 +66,7 @@ def test_a_version_is_drawn_on_the_rows_of_its_alarms():
         frame.with_columns(model_version=versions), method="split", warmup=None, calibration=frame[:999]
     )
     [new] = [series for series in parts if series.part["model_version"] == "2"]
-    [(rose, _)] = story.alarms(new.part, "baseline", new.end)
+    [(rose, _)] = explanation.alarms(new.part, "baseline", new.end)
     assert (new.edges[0], new.end) == (3001, 6000)
     assert 5000 < rose < 5100
     assert 5000 < new.edges[1:][new.rolling("baseline").coverage < 0.8][0] < 5200

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from cpmon.errors import InputError
 from cpmon.service.batches import Kind
 from cpmon.service.problems import Refusal
-from cpmon.service.roster import Roster
+from cpmon.service.registry import Registry
 from cpmon.service.settings import Settings
 from serving import crash, send
 
@@ -53,14 +53,14 @@ def calls(draw):
 @given(calls())
 def test_any_json_is_taken_or_refused_and_the_journal_agrees(calls):
     with tempfile.TemporaryDirectory() as folder:
-        roster = Roster(Path(folder), Settings())
+        registry = Registry(Path(folder), Settings())
         try:
             for kind, rows in calls:
                 with contextlib.suppress(InputError, Refusal):
-                    send(roster, kind, rows)
-            before = roster.summaries()
+                    send(registry, kind, rows)
+            before = registry.summaries()
         finally:
-            crash(roster)
+            crash(registry)
         for _ in "journal", "snapshot":
-            with Roster(Path(folder), Settings()) as roster:
-                assert roster.summaries() == before
+            with Registry(Path(folder), Settings()) as registry:
+                assert registry.summaries() == before

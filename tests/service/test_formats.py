@@ -14,7 +14,7 @@ import pytest
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import traffic
 from cpmon.service import store
-from cpmon.service.roster import Roster
+from cpmon.service.registry import Registry
 from cpmon.service.settings import Settings
 from serving import crash, send
 
@@ -26,20 +26,20 @@ MONITORS = {"regression": {}, "classification": {"method": "aci"}}
 def write(folder):
     """Leave each monitor with a snapshot, a journal of frames and single rows, and pending rows in both."""
     expected = {task: {"rows": [], "answers": [], "labels": []} for task in MONITORS}
-    for start, stop in (100, Roster.close), (120, crash):
-        roster = Roster(folder / "state", Settings(monitors=MONITORS))
+    for start, stop in (100, Registry.close), (120, crash):
+        registry = Registry(folder / "state", Settings(monitors=MONITORS))
         for task, record in expected.items():
             log = traffic.log(task, 140)
             if start == 100:
-                send(roster, "calibrate", log[:100].to_dicts(), task)
+                send(registry, "calibrate", log[:100].to_dicts(), task)
             rows, labels = log.slice(start, 20).drop("label").to_dicts(), log.slice(start, 20)["id", "label"]
             for part in rows[:1], rows[1:]:
-                record["answers"] += send(roster, "predict", part, task)["rows"]
-            send(roster, "labels", labels[10:].to_dicts(), task)
+                record["answers"] += send(registry, "predict", part, task)["rows"]
+            send(registry, "labels", labels[10:].to_dicts(), task)
             record["rows"] += rows
             record["labels"] += labels[:10].to_dicts()
-            record["counts"] = [roster.summary(task)[key] for key in COUNTS]
-        stop(roster)
+            record["counts"] = [registry.summary(task)[key] for key in COUNTS]
+        stop(registry)
     (folder / "expected.json").write_text(json.dumps({"monitors": MONITORS, "expected": expected}))
 
 
@@ -47,13 +47,13 @@ def write(folder):
 def test_an_earlier_state_folder_goes_on(tmp_path, version):
     shutil.unpack_archive(FIXTURES / f"{version}.zip", tmp_path)
     stored = json.loads((tmp_path / "expected.json").read_text())
-    with Roster(tmp_path / "state", Settings(monitors=stored["monitors"])) as roster:
+    with Registry(tmp_path / "state", Settings(monitors=stored["monitors"])) as registry:
         for name, expected in stored["expected"].items():
-            assert [roster.summary(name)[key] for key in COUNTS] == expected["counts"]
-            assert send(roster, "predict", expected["rows"], name)["rows"] == expected["answers"]
-            send(roster, "labels", expected["labels"], name)
-            assert [roster.summary(name)[key] for key in COUNTS[:3]] == [40, 40, 0]
-            assert send(roster, "predict", [expected["rows"][0] | {"id": "new"}], name)["rows"][0]["method"]
+            assert [registry.summary(name)[key] for key in COUNTS] == expected["counts"]
+            assert send(registry, "predict", expected["rows"], name)["rows"] == expected["answers"]
+            send(registry, "labels", expected["labels"], name)
+            assert [registry.summary(name)[key] for key in COUNTS[:3]] == [40, 40, 0]
+            assert send(registry, "predict", [expected["rows"][0] | {"id": "new"}], name)["rows"][0]["method"]
 
 
 if __name__ == "__main__":

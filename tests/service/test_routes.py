@@ -10,7 +10,7 @@ import pytest
 import cpmon
 import traffic
 from cpmon.service import batches
-from cpmon.service.roster import Roster
+from cpmon.service.registry import Registry
 from cpmon.service.routes import Routes
 from cpmon.service.settings import Settings
 from cpmon.service.sources.runner import Sources
@@ -52,10 +52,10 @@ def test_any_batches_give_the_answers_of_a_monitor(tmp_path, task):
     ids=str,
 )
 def test_one_row_has_the_result_columns_of_many(tmp_path, settings, extra):
-    with Roster(tmp_path, Settings(defaults=settings | {"method": "split"})) as roster:
-        send(roster, "calibrate", [row | {"id": row["label"], "shop": "s"} | extra for row in CALIBRATION])
+    with Registry(tmp_path, Settings(defaults=settings | {"method": "split"})) as registry:
+        send(registry, "calibrate", [row | {"id": row["label"], "shop": "s"} | extra for row in CALIBRATION])
         rows = [{"id": id, "prediction": 0, "shop": "s"} | extra for id in "ab"]
-        assert send(roster, "predict", rows[:1])["rows"] == send(roster, "predict", rows)["rows"][:1]
+        assert send(registry, "predict", rows[:1])["rows"] == send(registry, "predict", rows)["rows"][:1]
 
 
 def test_a_public_log_shows_the_counts_of_its_replay(tmp_path, shared):
@@ -193,7 +193,7 @@ def test_wrong_routes_get_problem_documents(api):
 def test_the_openapi_document_lists_every_route(api):
     paths = api.get("/openapi.json").json()["paths"]
     described = {(path, method.upper()) for path in paths for method in paths[path] if method != "parameters"}
-    routes = Routes(api.roster, None, Sources(api.roster)).application().routes
+    routes = Routes(api.registry, None, Sources(api.registry)).application().routes
     assert described == {(route.path, method) for route in routes for method in route.methods - {"HEAD"}}
 
 
@@ -203,13 +203,13 @@ def test_names_stay_text(api, name):
     assert api.summary(name)["name"] == name
     assert api.metrics()["cpmon_predictions_total", name] == 1
     assert "<script" not in api.get("/").text
-    assert not [path for path in api.roster.store.folder.parent.rglob("*") if name in path.name]
+    assert not [path for path in api.registry.store.folder.parent.rglob("*") if name in path.name]
 
 
 @pytest.mark.parametrize("name", ["a\nb", "a\0", "x" * 201, "...", "a/b"])
 def test_names_that_cannot_be_text_everywhere_are_refused(api, name):
     assert api.rows("record", [{"prediction": 1}], name).status_code in (404, 422)
-    assert api.roster.summaries() == []
+    assert api.registry.summaries() == []
 
 
 def test_a_stuck_monitor_holds_up_nothing_else(tmp_path, monkeypatch):
@@ -226,9 +226,9 @@ def test_a_stuck_monitor_holds_up_nothing_else(tmp_path, monkeypatch):
     with in_thread(tmp_path, limits={"body_bytes": 1024}) as api:
         api.ok("predict", [{"prediction": 1}], "slow")
         api.summary("slow")
-        waiting = [api.roster.submit("slow", batches.Batch("record", padded))]
+        waiting = [api.registry.submit("slow", batches.Batch("record", padded))]
         assert entered.wait(30)
-        waiting += [api.roster.submit("slow", batches.Batch("record", padded)) for _ in range(4)]
+        waiting += [api.registry.submit("slow", batches.Batch("record", padded)) for _ in range(4)]
         try:
             assert api.rows("record", padded, "slow").status_code == 503
             assert api.ok("predict", [{"prediction": 1}], "other")

@@ -3,7 +3,7 @@ import pytest
 from cpmon.errors import InputError
 from cpmon.service import settings
 from cpmon.service.problems import StateError
-from cpmon.service.roster import Roster
+from cpmon.service.registry import Registry
 from serving import CALIBRATION, crash, send
 
 
@@ -43,30 +43,30 @@ def test_a_monitor_takes_the_defaults_that_it_does_not_set(read):
     assert chosen.of("b") == {"alpha": 0.2, "method": "aci"}
 
 
-@pytest.fixture(params=[Roster.close, crash])
+@pytest.fixture(params=[Registry.close, crash])
 def state(request, tmp_path, read):
     """A folder in which `m` has ten pending predictions, in its snapshot or in its journal."""
-    roster = Roster(tmp_path / "state", read("[monitors.m]\nmethod = 'split'"))
-    send(roster, "calibrate", CALIBRATION)
-    send(roster, "record", [{"id": i, "prediction": 0} for i in range(10)])
-    request.param(roster)
+    registry = Registry(tmp_path / "state", read("[monitors.m]\nmethod = 'split'"))
+    send(registry, "calibrate", CALIBRATION)
+    send(registry, "record", [{"id": i, "prediction": 0} for i in range(10)])
+    request.param(registry)
     return tmp_path / "state"
 
 
 def test_a_changed_limit_is_applied_for_good(state, read):
     changed = read("[monitors.m]\nmethod = 'split'\nalpha = 0.1\nmax_pending = 4")
-    roster = Roster(state, changed)
-    send(roster, "record", [{"id": "new", "prediction": 0}])
-    crash(roster)
-    with Roster(state, changed) as roster:
-        assert [roster.summary("m")[key] for key in ("pending", "expired")] == [4, 7]
+    registry = Registry(state, changed)
+    send(registry, "record", [{"id": "new", "prediction": 0}])
+    crash(registry)
+    with Registry(state, changed) as registry:
+        assert [registry.summary("m")[key] for key in ("pending", "expired")] == [4, 7]
 
 
 @pytest.mark.parametrize("text", ["[monitors.m]\nmethod = 'split'\nalpha = 0.2", ""])
 def test_any_other_change_is_refused_until_the_monitor_is_reset(state, read, text):
     with pytest.raises(StateError, match=r"'m' cannot be resumed.*(alpha|method).*--reset"):
-        Roster(state, read(text), reset=["other"])
-    with Roster(state, read("[monitors.m]\nmethod = 'split'"), reset=["m"]) as roster:
-        assert roster.summary("m")["pending"] == 10
-    with Roster(state, read(text), reset=["*"]) as roster:
-        assert sum(summary["pending"] for summary in roster.summaries()) == 0
+        Registry(state, read(text), reset=["other"])
+    with Registry(state, read("[monitors.m]\nmethod = 'split'"), reset=["m"]) as registry:
+        assert registry.summary("m")["pending"] == 10
+    with Registry(state, read(text), reset=["*"]) as registry:
+        assert sum(summary["pending"] for summary in registry.summaries()) == 0

@@ -11,7 +11,7 @@ import traffic
 from cpmon.service import store
 from cpmon.service.batches import Batch
 from cpmon.service.problems import StateError, Unavailable
-from cpmon.service.roster import Roster
+from cpmon.service.registry import Registry
 from cpmon.service.settings import Settings
 from serving import CALIBRATION, crash, in_thread, send, timeless, until
 
@@ -31,11 +31,11 @@ def sql(folder, statement):
 @pytest.fixture
 def state(tmp_path):
     """A folder with a snapshot and a journal."""
-    with Roster(tmp_path, SPLIT) as roster:
-        send(roster, "calibrate", CALIBRATION)
-    roster = Roster(tmp_path, SPLIT)
-    send(roster, "predict", [{"id": i, "prediction": i} for i in range(500)])
-    crash(roster)
+    with Registry(tmp_path, SPLIT) as registry:
+        send(registry, "calibrate", CALIBRATION)
+    registry = Registry(tmp_path, SPLIT)
+    send(registry, "predict", [{"id": i, "prediction": i} for i in range(500)])
+    crash(registry)
     return tmp_path
 
 
@@ -43,74 +43,76 @@ def state(tmp_path):
 def test_restarts_change_nothing(tmp_path, task):
     rows, monitor = traffic.log(task, 900, change=600), cpmon.Monitor("m", warmup=200)
     for step, part in enumerate(rows.iter_slices(150)):
-        roster = Roster(tmp_path, Settings(defaults={"warmup": 200}))
+        registry = Registry(tmp_path, Settings(defaults={"warmup": 200}))
         for cut in part.drop("label")[:1], part.drop("label")[1:]:
-            answers = send(roster, "predict", cut.to_dicts())["rows"]
+            answers = send(registry, "predict", cut.to_dicts())["rows"]
             assert answers == json.loads(json.dumps(monitor.predict(cut).to_dicts()), parse_constant=str)
         labels = part.select("id", "label").reverse()
-        assert send(roster, "labels", labels.to_dicts()) == monitor.observe(labels)._asdict()
-        assert timeless(roster.summary("m")) == timeless(monitor.status())
-        (Roster.close if step % 3 == 1 else crash)(roster)
+        assert send(registry, "labels", labels.to_dicts()) == monitor.observe(labels)._asdict()
+        assert timeless(registry.summary("m")) == timeless(monitor.status())
+        (Registry.close if step % 3 == 1 else crash)(registry)
 
 
 def test_sets_stand_as_issued_when_a_newer_version_would_make_others(tmp_path, monkeypatch):
     settings, rows = Settings(defaults={"method": "aci"}), [{"id": 1, "prediction": 0}]
-    roster = Roster(tmp_path, settings)
-    send(roster, "calibrate", CALIBRATION)
-    first = send(roster, "predict", rows)
-    crash(roster)
+    registry = Registry(tmp_path, settings)
+    send(registry, "calibrate", CALIBRATION)
+    first = send(registry, "predict", rows)
+    crash(registry)
 
     calibrate = cpmon.Monitor.calibrate
     halved = lambda monitor, rows: calibrate(monitor, rows.with_columns(pl.col("label") / 2))  # noqa: E731
     monkeypatch.setattr(cpmon.Monitor, "calibrate", halved)
-    with Roster(tmp_path, settings) as roster:
-        assert send(roster, "predict", [{"id": 2, "prediction": 0}])["rows"][0]["upper"] == 9
-        assert send(roster, "predict", rows) == first
-        send(roster, "labels", [{"id": 1, "label": 15}])
-        assert roster.summary("m")["coverage"] == 1
+    with Registry(tmp_path, settings) as registry:
+        assert send(registry, "predict", [{"id": 2, "prediction": 0}])["rows"][0]["upper"] == 9
+        assert send(registry, "predict", rows) == first
+        send(registry, "labels", [{"id": 1, "label": 15}])
+        assert registry.summary("m")["coverage"] == 1
 
 
 def test_rows_without_timestamps_expire_by_their_journalled_arrival(tmp_path):
-    roster, day = Roster(tmp_path, SPLIT), 86_400
+    registry, day = Registry(tmp_path, SPLIT), 86_400
     for id, arrived in (1, 0), (2, 119 * day), (3, 121 * day):
-        send(roster, "record", [{"id": id, "prediction": 0}], arrived=arrived)
-    send(roster, "labels", [{"id": 1, "label": 0}, {"id": 2, "label": 0}], arrived=122 * day)
-    summary = roster.summary("m")
+        send(registry, "record", [{"id": id, "prediction": 0}], arrived=arrived)
+    send(registry, "labels", [{"id": 1, "label": 0}, {"id": 2, "label": 0}], arrived=122 * day)
+    summary = registry.summary("m")
     assert [summary[key] for key in ("expired", "late_labels", "labelled")] == [1, 1, 1]
     assert any("max_age_days" in note for note in summary["notes"])
-    crash(roster)
-    with Roster(tmp_path, SPLIT) as roster:
-        assert roster.summary("m") == summary
+    crash(registry)
+    with Registry(tmp_path, SPLIT) as registry:
+        assert registry.summary("m") == summary
 
 
 def test_keys_survive_a_crash_and_old_ones_are_let_go(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "REPLY_BYTES", 1000)
-    roster = Roster(tmp_path, SPLIT)
+    registry = Registry(tmp_path, SPLIT)
     for key in range(50):
-        send(roster, "calibrate", CALIBRATION, key=str(key))
-    crash(roster)
+        send(registry, "calibrate", CALIBRATION, key=str(key))
+    crash(registry)
     assert sql(tmp_path, "SELECT count(*) FROM replies")[0][0] < 15
-    with Roster(tmp_path, SPLIT) as roster:
-        send(roster, "calibrate", CALIBRATION, key="49")
-        assert roster.summary("m")["calibration"] == 50 * 19
+    with Registry(tmp_path, SPLIT) as registry:
+        send(registry, "calibrate", CALIBRATION, key="49")
+        assert registry.summary("m")["calibration"] == 50 * 19
 
 
 def test_a_sources_position_is_stored_with_its_batch_or_not_at_all(tmp_path):
-    roster = Roster(tmp_path, SPLIT)
+    registry = Registry(tmp_path, SPLIT)
     rows = pl.DataFrame({"id": [1, 2], "prediction": [0.5, 1.5]})
-    roster.submit("m", Batch("record", rows, positions={"file": b"120", "spool": b"x"})).result()
-    roster.submit("m", Batch("record", pl.DataFrame(), positions={"spool": None})).result()
+    registry.submit("m", Batch("record", rows, positions={"file": b"120", "spool": b"x"})).result()
+    registry.submit("m", Batch("record", pl.DataFrame(), positions={"spool": None})).result()
     with pytest.raises(cpmon.InputError):
-        roster.submit("m", Batch("labels", rows, positions={"file": b"240"})).result()
-    crash(roster)
-    with Roster(tmp_path, SPLIT) as roster:
-        assert (roster.store.positions(), roster.summary("m")["pending"]) == ({"file": b"120"}, 2)
+        registry.submit("m", Batch("labels", rows, positions={"file": b"240"})).result()
+    crash(registry)
+    with Registry(tmp_path, SPLIT) as registry:
+        assert (registry.store.positions(), registry.summary("m")["pending"]) == ({"file": b"120"}, 2)
 
 
 def test_the_journal_is_compacted_as_it_grows(tmp_path):
-    with Roster(tmp_path, Settings(defaults={"method": "split"}, limits={"replay_seconds": 1e-6})) as roster:
+    with Registry(
+        tmp_path, Settings(defaults={"method": "split"}, limits={"replay_seconds": 1e-6})
+    ) as registry:
         for step in range(3):
-            send(roster, "record", [{"id": step, "prediction": 0}])
+            send(registry, "record", [{"id": step, "prediction": 0}])
             until(lambda: not sql(tmp_path, "SELECT * FROM journal"))
     assert [path.name for path in tmp_path.glob("*.npz")] == ["monitor-1-3.npz"]
 
@@ -119,32 +121,32 @@ def test_the_journal_is_compacted_as_it_grows(tmp_path):
 def test_what_happens_while_a_snapshot_is_synced_is_kept(state, monkeypatch, deleted):
     def meanwhile(after):
         if deleted:
-            roster.delete("m")
-        send(roster, "record", [{"id": "new", "prediction": 0}])
+            registry.delete("m")
+        send(registry, "record", [{"id": "new", "prediction": 0}])
 
-    roster = Roster(state, SPLIT)
-    monkeypatch.setattr(roster.store, "sync", meanwhile)
-    roster._keepers["m"].snapshot()
-    crash(roster)
+    registry = Registry(state, SPLIT)
+    monkeypatch.setattr(registry.store, "sync", meanwhile)
+    registry._workers["m"].snapshot()
+    crash(registry)
     assert [path.name for path in state.glob("*.npz")] == ([] if deleted else ["monitor-1-2.npz"])
-    with Roster(state, SPLIT) as roster:
-        assert [roster.summary("m")[key] for key in ("pending", "repeats")] == [1 if deleted else 501, 0]
+    with Registry(state, SPLIT) as registry:
+        assert [registry.summary("m")[key] for key in ("pending", "repeats")] == [1 if deleted else 501, 0]
 
 
 def test_an_idle_monitor_rests(tmp_path, monkeypatch):
     rested = []
-    with Roster(tmp_path, SPLIT) as roster:
-        send(roster, "record", [{"prediction": 0}])
+    with Registry(tmp_path, SPLIT) as registry:
+        send(registry, "record", [{"prediction": 0}])
         monkeypatch.setattr(cpmon.Monitor, "rest", lambda monitor: rested.append(monitor.name))
         assert until(lambda: rested) == ["m"]
 
 
 def test_a_snapshot_that_was_cut_short_is_ignored(state):
     (state / "monitor-1-2.npz").write_bytes(b"PK")
-    roster = Roster(state, SPLIT)
-    assert roster.summary("m")["pending"] == 500
+    registry = Registry(state, SPLIT)
+    assert registry.summary("m")["pending"] == 500
     assert not (state / "monitor-1-2.npz").exists()
-    roster.close()
+    registry.close()
 
 
 def test_a_failed_snapshot_loses_nothing(state, monkeypatch, caplog):
@@ -154,17 +156,17 @@ def test_a_failed_snapshot_loses_nothing(state, monkeypatch, caplog):
 
     with monkeypatch.context() as patch:
         patch.setattr(cpmon.Monitor, "save", full)
-        Roster(state, SPLIT).close()
+        Registry(state, SPLIT).close()
     assert "No space left" in caplog.text
     assert [path.name for path in state.glob("*.npz")] == ["monitor-1-1.npz"]
-    with Roster(state, SPLIT) as roster:
-        assert roster.summary("m")["pending"] == 500
+    with Registry(state, SPLIT) as registry:
+        assert registry.summary("m")["pending"] == 500
 
 
 def test_a_second_service_on_the_folder_is_refused(state):
-    with Roster(state, SPLIT) as first:
+    with Registry(state, SPLIT) as first:
         with pytest.raises(StateError, match="in use by another process"):
-            Roster(state, SPLIT)
+            Registry(state, SPLIT)
         assert send(first, "labels", [{"id": 1, "label": 1}])["accepted"] == 1
 
 
@@ -197,31 +199,31 @@ def test_harmed_state_is_refused_and_left_as_it_is(state, harm, words):
     before = contents(state)
     for _ in range(2):
         with pytest.raises(StateError, match=words):
-            Roster(state, SPLIT)
+            Registry(state, SPLIT)
     assert contents(state) == before
 
 
 @pytest.mark.parametrize("harm", [lambda content: b"", lambda content: content[:-9] + b"different"])
 def test_a_harmed_write_ahead_log_is_not_taken_for_a_short_one(tmp_path, harm):
-    with Roster(tmp_path / "live", SPLIT) as roster:
+    with Registry(tmp_path / "live", SPLIT) as registry:
         for id in range(3):
-            send(roster, "record", [{"id": id, "prediction": 0}])
+            send(registry, "record", [{"id": id, "prediction": 0}])
         killed = shutil.copytree(tmp_path / "live", tmp_path / "killed")
     edit("state.sqlite-wal", harm)(killed)
     before = (killed / "state.sqlite-wal").read_bytes()
     with pytest.raises(StateError, match="batches are missing; delete last-entry"):
-        Roster(killed, SPLIT)
+        Registry(killed, SPLIT)
     assert (killed / "state.sqlite-wal").read_bytes() == before
     (killed / "last-entry").unlink()
-    with Roster(killed, SPLIT) as roster:
-        assert sum(summary["pending"] for summary in roster.summaries()) < 3
+    with Registry(killed, SPLIT) as registry:
+        assert sum(summary["pending"] for summary in registry.summaries()) < 3
 
 
 def test_on_a_full_disk_writes_fail_and_reads_go_on(state):
     rows = [{"id": f"r{i}", "prediction": i} for i in range(5000)]
     with in_thread(state, defaults={"method": "split"}) as api:
         api.ok("labels", [{"id": 1, "label": 1}])
-        api.roster.store._db.execute("PRAGMA max_page_count = 1")
+        api.registry.store._db.execute("PRAGMA max_page_count = 1")
         for name in "m", "m", "new":
             answer = api.rows("predict", rows, name)
             assert (answer.status_code, answer.headers["retry-after"]) == (503, "1")
@@ -230,17 +232,17 @@ def test_on_a_full_disk_writes_fail_and_reads_go_on(state):
         assert (metrics["cpmon_state_writable",], metrics["cpmon_monitors",]) == (0, 1)
         assert [api.summary()[key] for key in ("predictions", "labelled")] == [500, 1]
 
-        api.roster.store._db.execute("PRAGMA max_page_count = 1000000")
+        api.registry.store._db.execute("PRAGMA max_page_count = 1000000")
         api.ok("predict", rows)
         assert [api.summary()[key] for key in ("predictions", "repeats")] == [5500, 0]
         assert api.metrics()["cpmon_state_writable",] == 1
 
 
 def test_closing_finishes_what_waits_and_takes_no_more(tmp_path):
-    with Roster(tmp_path, SPLIT) as roster:
-        waiting = [roster.submit("m", Batch("record", b'[{"prediction": 1}]')) for _ in range(200)]
+    with Registry(tmp_path, SPLIT) as registry:
+        waiting = [registry.submit("m", Batch("record", b'[{"prediction": 1}]')) for _ in range(200)]
     assert all(json.loads(future.result(0))["accepted"] for future in waiting)
     with pytest.raises(Unavailable):
-        send(roster, "record", [])
+        send(registry, "record", [])
     assert not sql(tmp_path, "SELECT * FROM journal")
     assert cpmon.Monitor.load(next(tmp_path.glob("*.npz"))).status()["predictions"] == 200

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import cpmon
 from clusters import collected, fleet, shuffled
-from cpmon.metrics import families
+from cpmon.watch.metrics import families
 
 pytestmark = pytest.mark.slow
 

@@ -1,4 +1,4 @@
 """What `cpmon serve` reads by itself: followed files, Kafka topics, and events that a logger posts.
 
-The way of a record: a feed (`files`, `kafka` or `sink`) -> `source` -> the roster. `runner` has the threads.
+The way of a record: a feed (`files`, `kafka` or `sink`) -> `source` -> the registry. `runner` has the threads.
 """

@@ -19,13 +19,13 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from cpmon.errors import InputError
+from cpmon.inputs.names import Names
 from cpmon.logs.delimited import read_rows
 from cpmon.logs.logfile import Located, LogFile, records_in
-from cpmon.logs.names import Names
 from cpmon.logs.paths import expand
 from cpmon.logs.reading import Findings, Reading
+from cpmon.service.sources.dead_letters import FOLDER
 from cpmon.service.sources.feed import BATCH_BYTES, BATCH_RECORDS, Delivery, Feed
-from cpmon.service.sources.letters import FOLDER
 
 NAMING_LINES = 8
 """So many lines after the header identify a file."""

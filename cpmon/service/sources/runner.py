@@ -10,13 +10,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from cpmon.config import configure
 from cpmon.errors import CpmonError
-from cpmon.logs.names import Names
+from cpmon.inputs.names import Names
 from cpmon.logs.reading import settle
 from cpmon.service.problems import Refusal
-from cpmon.service.roster import Roster
+from cpmon.service.registry import Registry
+from cpmon.service.sources.dead_letters import FOLDER, write_letters
 from cpmon.service.sources.feed import Feed
 from cpmon.service.sources.files import Files
-from cpmon.service.sources.letters import FOLDER, write_letters
 from cpmon.service.sources.settings import SourceSettings
 from cpmon.service.sources.sink import Sink, Spool
 from cpmon.service.sources.source import Source
@@ -38,11 +38,11 @@ QUIET = 60
 class Runner:
     """Keeps one source going through failures."""
 
-    def __init__(self, name: str, settings: SourceSettings, roster: Roster) -> None:
-        self.name, self.settings, self._roster = name, settings, roster
-        self._config = configure(roster.settings.of(settings.monitor))
-        self._letters = roster.store.folder / FOLDER / f"{name}.jsonl"
-        self.spool = Spool(roster.store.folder / "spool" / name) if settings.sink else None
+    def __init__(self, name: str, settings: SourceSettings, registry: Registry) -> None:
+        self.name, self.settings, self._registry = name, settings, registry
+        self._config = configure(registry.settings.of(settings.monitor))
+        self._letters = registry.store.folder / FOLDER / f"{name}.jsonl"
+        self.spool = Spool(registry.store.folder / "spool" / name) if settings.sink else None
         self.records = self.dead_letters = self.incomplete = self.waiting_records = 0
         self.up = True
         self._retry_at = self._quiet_until = 0.0
@@ -73,7 +73,7 @@ class Runner:
         self._source = None
 
     def _open(self) -> Source:
-        return Source(self.name, self.settings, self._config, self._roster, self._feed)
+        return Source(self.name, self.settings, self._config, self._registry, self._feed)
 
     def _feed(self, position: dict[str, Any]) -> Feed:
         settings, names = self.settings, Names(self._config)
@@ -104,8 +104,10 @@ class Runner:
 class Sources:
     """All sources of a service. They run inside a `with` block."""
 
-    def __init__(self, roster: Roster) -> None:
-        self._runners = {name: Runner(name, each, roster) for name, each in roster.settings.sources.items()}
+    def __init__(self, registry: Registry) -> None:
+        self._runners = {
+            name: Runner(name, each, registry) for name, each in registry.settings.sources.items()
+        }
         self._stop = threading.Event()
         monitors = {runner.settings.monitor for runner in self._runners.values()}
         self._threads = [

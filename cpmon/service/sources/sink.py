@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from cpmon.logs.names import Names
+from cpmon.inputs.names import Names
 from cpmon.logs.reading import Reading
 from cpmon.service.problems import Unavailable
 from cpmon.service.sources.files import Files

@@ -11,17 +11,17 @@ from pydantic_core import from_json, to_json
 
 from cpmon.config import Config
 from cpmon.errors import InputError
+from cpmon.inputs.names import plain
+from cpmon.inputs.tables import to_frame
 from cpmon.logs.assembler import Assembler, Row
-from cpmon.logs.formats import Exchange
 from cpmon.logs.logfile import CHUNK_CELLS, Located, records_in
 from cpmon.logs.mapping import Mapper, has_outputs, no_outputs
-from cpmon.logs.names import plain
 from cpmon.logs.reading import Findings, settle
 from cpmon.logs.spelling import Spelling
-from cpmon.logs.tables import to_frame
+from cpmon.plugin.formats import Exchange
 from cpmon.service.batches import Batch
 from cpmon.service.problems import Unavailable
-from cpmon.service.roster import Roster
+from cpmon.service.registry import Registry
 from cpmon.service.sources.feed import Feed
 from cpmon.service.sources.settings import SourceSettings
 
@@ -42,13 +42,13 @@ class Source:
         name: str,
         settings: SourceSettings,
         config: Config,
-        roster: Roster,
+        registry: Registry,
         feed: Callable[[dict[str, Any]], Feed],
     ) -> None:
-        self._settings, self._roster, self._prefix = settings, roster, f"{settings.monitor}/{name}/"
+        self._settings, self._registry, self._prefix = settings, registry, f"{settings.monitor}/{name}/"
         self._stored = {
             key.removeprefix(self._prefix): from_json(value)
-            for key, value in roster.store.positions().items()
+            for key, value in registry.store.positions().items()
             if key.startswith(self._prefix)
         }
         self.findings = Findings(keep=sys.maxsize)
@@ -131,7 +131,7 @@ class Source:
             state = self._state(columns) if last else self._stored
             if (changes := self._changes(state) if last else {}) or rows:
                 batch = Batch("labels" if self._labels else "record", frame, positions=changes)
-                self._roster.submit(self._settings.monitor, batch).result()
+                self._registry.submit(self._settings.monitor, batch).result()
         except Unavailable:
             raise
         except Exception as error:

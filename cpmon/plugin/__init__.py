@@ -9,8 +9,10 @@ from cpmon.engine.sets import HIGH, LOW, SCALE, covers, interval_fit
 from cpmon.engine.state import Stateful
 from cpmon.engine.window import Weights, Window
 from cpmon.errors import InputError
-from cpmon.hookspecs import hookimpl
-from cpmon.kinds import (
+from cpmon.inputs.cells import category
+from cpmon.plugin.formats import Exchange, LogFormat, Record
+from cpmon.plugin.hookspecs import hookimpl
+from cpmon.plugin.kinds import (
     MAX_WINDOW,
     Choice,
     Detector,
@@ -27,9 +29,7 @@ from cpmon.kinds import (
     Setup,
     SlidingOptions,
 )
-from cpmon.logs.cells import category
-from cpmon.logs.formats import Exchange, LogFormat, Record
-from cpmon.logs.payloads import parse_body, rows_of
+from cpmon.plugin.payloads import parse_body, rows_of
 
 __all__ = [
     "ARRIVED_AT",

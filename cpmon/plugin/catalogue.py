@@ -7,7 +7,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import TypeVar
 
 from cpmon.errors import InputError, PluginError
-from cpmon.kinds import Plugin
+from cpmon.plugin.kinds import Plugin
 
 Kind = TypeVar("Kind", bound=Plugin)
 

@@ -7,8 +7,8 @@ import polars as pl
 
 from cpmon.config import Config
 from cpmon.errors import InputError
-from cpmon.logs import cells
-from cpmon.logs.classes import Classes
+from cpmon.inputs import cells
+from cpmon.inputs.classes import Classes
 
 ROLES = (
     *("prediction", "lower", "upper", "set", "label", "timestamp", "label_timestamp"),

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from cpmon.config import Config
 from cpmon.pipeline import tally
+from cpmon.pipeline.audit import LISTED
 from cpmon.pipeline.binding import Binding
 from cpmon.pipeline.fleet import Fleet
+from cpmon.pipeline.results import rejections
 from cpmon.pipeline.tally import Tally
-from cpmon.regime.audit import LISTED
-from cpmon.results import rejections
-from cpmon.summary import notes
-from cpmon.summary.figures import Summary, blank, headline, of_methods, of_slices
-from cpmon.summary.part import of_track
+from cpmon.watch import notes
+from cpmon.watch.figures import Summary, blank, headline, of_methods, of_slices
+from cpmon.watch.part import of_track
 
 __all__ = ["Summary", "summarise"]
 

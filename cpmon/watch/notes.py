@@ -6,8 +6,8 @@ from typing import Any
 
 from cpmon.config import Config
 from cpmon.engine.quantiles import scores_needed
-from cpmon.regime.batches import FEW
-from cpmon.summary.figures import OVERFLOW
+from cpmon.labels.batches import FEW
+from cpmon.watch.figures import OVERFLOW
 
 
 def too_few(needed: int) -> str:

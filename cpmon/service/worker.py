@@ -34,7 +34,7 @@ JOURNAL_SPEED = 32 * 2**20
 """Bytes of journal that count as a second of replay. This bounds the journal's size too."""
 
 
-class Keeper:
+class Worker:
     """One monitor of a service. Any thread may call it."""
 
     def __init__(

@@ -16,8 +16,8 @@ from cpmon.engine.picking import NO_EVIDENCE, PICKED
 from cpmon.engine.sets import holds, size_of, unite, write_set
 from cpmon.engine.sieve import ARRIVES, MATURES, ORDINARY, SAMPLED
 from cpmon.engine.state import Stateful
-from cpmon.regime import alarms
-from cpmon.regime.history import STRETCH, STRETCHES, halve
+from cpmon.pipeline import alarms
+from cpmon.pipeline.history import STRETCH, STRETCHES, halve
 
 OWN, BASELINE, SERVED_ALREADY = METHODS = range(3)
 RARE = len(METHODS)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
@@ -31,13 +31,15 @@ from cpmon.engine.jit import Floats
 from cpmon.engine.ledger import Shape
 from cpmon.engine.state import Stateful
 from cpmon.errors import CpmonError, InputError, PluginError
-from cpmon.kinds import Need, Schema
-from cpmon.logs import cells
-from cpmon.logs.cells import NAN, Cells
-from cpmon.logs.classes import Classes
-from cpmon.logs.columns import ID_SEPARATOR, Header, joined_id
-from cpmon.logs.vocabulary import Vocabulary
-from cpmon.regime.audit import Scope
+from cpmon.inputs import cells
+from cpmon.inputs.cells import NAN, Cells
+from cpmon.inputs.classes import Classes
+from cpmon.inputs.columns import ID_SEPARATOR, Header, joined_id
+from cpmon.inputs.vocabulary import Vocabulary
+from cpmon.pipeline.audit import Scope
+
+if TYPE_CHECKING:
+    from cpmon.plugin.kinds import Need, Schema
 
 _LARGEST = float(np.finfo(np.float64).max)
 _ROUNDING = 1e-6
@@ -62,10 +64,10 @@ class Layout(Stateful):
     def __init__(
         self,
         config: Config,
-        schema: Schema,
+        schema: "Schema",
         classes: Classes | None,
         forecasts: bool,
-        needs: Sequence[Need] = (),
+        needs: Sequence["Need"] = (),
         features: Sequence[str] = (),
     ) -> None:
         self.config, self.schema, self.classes, self.forecasts = config, schema, classes, forecasts

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 import numpy as np
 import pluggy
 
-from cpmon import hookspecs
 from cpmon.engine.block import Block
 from cpmon.engine.jit import Array, Floats
 from cpmon.engine.state import Stateful
 from cpmon.errors import PluginError, guarded
-from cpmon.kinds import Plugin, Setup
-from cpmon.recipe import HOOKS, Part
+from cpmon.plugin import hookspecs
+from cpmon.plugin.kinds import Plugin, Setup
+from cpmon.plugin.recipe import HOOKS, Part
 
 Kind = TypeVar("Kind", bound=Plugin)
 _ARRAY, _FLOAT = np.ndarray, np.dtype(np.float64)

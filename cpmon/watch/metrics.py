@@ -7,7 +7,7 @@ from prometheus_client import registry
 from prometheus_client.core import Metric
 
 from cpmon.errors import InputError
-from cpmon.kinds import Regime
+from cpmon.plugin.kinds import Regime
 
 if TYPE_CHECKING:
     from cpmon.monitor import Monitor

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cpmon.regime.alarms import EXPECTED_MISSES
-from cpmon.regime.audit import LISTED
+from cpmon.pipeline.alarms import EXPECTED_MISSES
+from cpmon.pipeline.audit import LISTED
 
 Summary = Mapping[str, Any]
 

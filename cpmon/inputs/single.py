@@ -11,11 +11,11 @@ import numpy as np
 
 from cpmon.engine.events import KEY, LABEL, LABEL_TIME, LONE_LABEL, PREDICTION, TIME, VALUES
 from cpmon.engine.keys import key_of
-from cpmon.logs import cells
-from cpmon.logs.cells import NAN
-from cpmon.logs.columns import ID_SEPARATOR, Header
-from cpmon.logs.layout import Layout
-from cpmon.logs.tables import as_text
+from cpmon.inputs import cells
+from cpmon.inputs.cells import NAN
+from cpmon.inputs.columns import ID_SEPARATOR, Header
+from cpmon.inputs.layout import Layout
+from cpmon.inputs.tables import as_text
 
 UNUSUAL = (TypeError, ValueError, OverflowError, AttributeError)
 _NUMBERS = (float, int, np.floating, np.integer)

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from cpmon.catalogue import Catalogue
 from cpmon.config import Config, validated
 from cpmon.errors import InputError, guarded
-from cpmon.kinds import Choice, Detector, Method, Need, Plugin, Policy, Schema, Score
+from cpmon.plugin.catalogue import Catalogue
+from cpmon.plugin.kinds import Choice, Detector, Method, Need, Plugin, Policy, Schema, Score
 
 HOOKS = ("weight", "level_update", "threshold_correction")
 FIXED_SCORES = {False: "absolute", True: "lac"}

@@ -10,10 +10,10 @@ import polars as pl
 from cpmon.engine.events import Outcome
 from cpmon.engine.jit import Floats, Ints
 from cpmon.engine.sets import covered, members
-from cpmon.kinds import Regime
-from cpmon.logs.columns import Header, joined_id
-from cpmon.logs.layout import Layout
-from cpmon.regime.audit import CELLS, ORIGIN, REGIMES, THRESHOLD
+from cpmon.inputs.columns import Header, joined_id
+from cpmon.inputs.layout import Layout
+from cpmon.pipeline.audit import CELLS, ORIGIN, REGIMES, THRESHOLD
+from cpmon.plugin.kinds import Regime
 
 _REASONS = {
     Outcome.UNKNOWN_CLASS: "unknown_class",

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from cpmon.engine.sets import CLASSES_PER_CELL, cell_count
 from cpmon.engine.state import Stateful
 from cpmon.errors import InputError
-from cpmon.logs.cells import NAN, NULLS, names_in
-from cpmon.logs.tables import as_text
+from cpmon.inputs.cells import NAN, NULLS, names_in
+from cpmon.inputs.tables import as_text
 
 MAX_CLASSES = 10_000
 MAX_AUDITED_CLASSES = 1024

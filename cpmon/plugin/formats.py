@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from cpmon.kinds import Plugin
+from cpmon.plugin.kinds import Plugin
 
 Record = Mapping[str, Any]
 """A line of JSON, a row of a table, or a message with its `headers` and `body`, and in Kafka its `key`."""

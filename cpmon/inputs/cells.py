@@ -17,8 +17,8 @@ import polars as pl
 
 from cpmon.engine.jit import Bools, Floats
 from cpmon.engine.keys import key_of, keys_of
-from cpmon.logs import dates
-from cpmon.logs.tables import as_text
+from cpmon.inputs import dates
+from cpmon.inputs.tables import as_text
 
 NULLS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>", "\\n")
 NAN = float("nan")

@@ -6,7 +6,7 @@ from cpmon.engine.block import Block
 from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, scan
 from cpmon.engine.sets import HIGH, LOW, SCALE, covers, least_threshold
 from cpmon.engine.state import Stateful
-from cpmon.kinds import Setup
+from cpmon.plugin.kinds import Setup
 
 CAP = 85
 """The debt from which sets are infinite, in standard deviations of one label's miss: 25.5 at alpha 0.1."""

@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 
 from cpmon.config import Config
-from cpmon.logs.columns import ROLES
+from cpmon.inputs.columns import ROLES
 
 
 def plain(name: str) -> str:

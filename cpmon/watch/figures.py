@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from cpmon.config import Config
-from cpmon.logs.layout import Layout
+from cpmon.inputs.layout import Layout
+from cpmon.pipeline.alarms import with_odds
+from cpmon.pipeline.audit import BASELINE, OWN, SERVED_ALREADY
 from cpmon.pipeline.tally import Tally
-from cpmon.regime.alarms import with_odds
-from cpmon.regime.audit import BASELINE, OWN, SERVED_ALREADY
 
 OVERFLOW = "(other)"
 """The name of the segments past the cap."""

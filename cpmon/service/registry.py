@@ -12,10 +12,10 @@ from typing import Any, Self
 from cpmon.errors import CpmonError, InputError, Result
 from cpmon.monitor import Monitor
 from cpmon.service.batches import Batch
-from cpmon.service.keeper import Keeper
 from cpmon.service.problems import Refusal, StateError, Unavailable
 from cpmon.service.settings import Settings, check_name
 from cpmon.service.store import Saved, Store, log
+from cpmon.service.worker import Worker
 
 WORKERS = 16
 """How many monitors can be in the middle of a turn."""
@@ -23,13 +23,13 @@ UPKEEP, UPKEEP_AFTER_FAILURE = 0.25, 30.0
 """Seconds between looks at the journal."""
 
 
-class Roster:
+class Registry:
     """The service without its HTTP. Routes and sources both `submit` batches to it, from any thread."""
 
     def __init__(self, folder: Path, settings: Settings, reset: Sequence[str] = ()) -> None:
         """Resume from `folder`. Monitors that match `reset` start afresh if they cannot be resumed."""
         self.settings, self.store = settings, Store(folder)
-        self._keepers: dict[str, Keeper] = {}
+        self._workers: dict[str, Worker] = {}
         try:
             self._resume(reset)
         except BaseException:
@@ -55,16 +55,16 @@ class Roster:
         with self._lock:
             if self._closing.is_set():
                 raise Unavailable("the service is stopping")
-            keeper = self._keepers.get(name) or self._create(name)
-            return keeper.submit(batch, self._pool)
+            worker = self._workers.get(name) or self._create(name)
+            return worker.submit(batch, self._pool)
 
     def summary(self, name: str) -> dict[str, Any]:
         return self._find(name).summary(patience=1.0)
 
     def summaries(self) -> list[dict[str, Any]]:
         """Return every monitor's summary, by name, without waiting for busy ones."""
-        keepers = sorted(self._keepers.copy().items())
-        return [keeper.summary(patience=0.01) for _, keeper in keepers if self._exists(keeper)]
+        workers = sorted(self._workers.copy().items())
+        return [worker.summary(patience=0.01) for _, worker in workers if self._exists(worker)]
 
     def look(self, name: str, reader: Callable[[Monitor], Result]) -> Result:
         return self._find(name).look(reader)
@@ -78,12 +78,12 @@ class Roster:
         with self._lock:
             self._closing.set()
         self._upkeep.join()
-        while any(keeper.busy for keeper in self._keepers.values()):
+        while any(worker.busy for worker in self._workers.values()):
             time.sleep(0.01)
         self._pool.shutdown()
-        for keeper in self._keepers.values():
-            if keeper.debt:
-                self._snapshot(keeper)
+        for worker in self._workers.values():
+            if worker.debt:
+                self._snapshot(worker)
         self.store.close()
 
     def _resume(self, reset: Sequence[str]) -> None:
@@ -91,7 +91,7 @@ class Roster:
         lost: list[Saved] = []
         for name, saved in self.store.monitors().items():
             try:
-                self._keepers[name] = self._resumed(name, saved)
+                self._workers[name] = self._resumed(name, saved)
             except Exception as error:
                 cause = str(error) if isinstance(error, CpmonError | OSError) else repr(error)
                 if not any(name == pattern or fnmatchcase(name, pattern) for pattern in reset):
@@ -105,69 +105,69 @@ class Roster:
         self.store.open_for_writing()
         for saved in lost:
             self.store.delete(saved)
-        for name, keeper in self._keepers.items():
-            if keeper.saved and keeper.saved.settings != keeper.settings:
-                keeper.snapshot()
+        for name, worker in self._workers.items():
+            if worker.saved and worker.saved.settings != worker.settings:
+                worker.snapshot()
                 log.info("Monitor %r has taken its changed settings.", name)
-        for name in self.settings.monitors.keys() - self._keepers.keys():
-            self._keepers[name] = self._keeper(name, None)
+        for name in self.settings.monitors.keys() - self._workers.keys():
+            self._workers[name] = self._worker(name, None)
 
-    def _resumed(self, name: str, saved: Saved) -> Keeper:
-        keeper = self._keeper(name, saved)
-        old, new = saved.settings, keeper.settings
+    def _resumed(self, name: str, saved: Saved) -> Worker:
+        worker = self._worker(name, saved)
+        old, new = saved.settings, worker.settings
         if changed := {key for key in old | new if old.get(key, ...) != new.get(key, ...)}:
             try:
-                keeper.adjust(changed)
+                worker.adjust(changed)
             except InputError as error:
                 raise StateError(f"its state was made with the settings {old}, and {error}") from error
-        return keeper
+        return worker
 
-    def _keeper(self, name: str, saved: Saved | None) -> Keeper:
-        return Keeper(name, self.settings.of(name), saved, self.store, self.settings.limits)
+    def _worker(self, name: str, saved: Saved | None) -> Worker:
+        return Worker(name, self.settings.of(name), saved, self.store, self.settings.limits)
 
-    def _create(self, name: str) -> Keeper:
+    def _create(self, name: str) -> Worker:
         check_name(name)
         if not self.settings.create_monitors:
             detail = f"there is no monitor {name!r}, and create_monitors is off; add it to the configuration"
             raise Refusal(HTTPStatus.NOT_FOUND, detail)
         self._sweep()
-        if len(self._keepers) >= (most := self.settings.limits.monitors):
+        if len(self._workers) >= (most := self.settings.limits.monitors):
             detail = f"there are {most:,} monitors already; delete one, or raise limits.monitors"
             raise Refusal(HTTPStatus.CONFLICT, detail)
-        self._keepers[name] = keeper = self._keeper(name, None)
-        return keeper
+        self._workers[name] = worker = self._worker(name, None)
+        return worker
 
-    def _exists(self, keeper: Keeper) -> bool:
+    def _exists(self, worker: Worker) -> bool:
         """A monitor that the configuration does not name exists from its first stored batch."""
-        return keeper.saved is not None or keeper.name in self.settings.monitors
+        return worker.saved is not None or worker.name in self.settings.monitors
 
     def _sweep(self) -> None:
         """Let go of monitors that were deleted, or whose first batch was refused."""
-        for name in [n for n, keeper in self._keepers.items() if not (keeper.busy or self._exists(keeper))]:
-            del self._keepers[name]
+        for name in [n for n, worker in self._workers.items() if not (worker.busy or self._exists(worker))]:
+            del self._workers[name]
 
-    def _find(self, name: str) -> Keeper:
-        if (keeper := self._keepers.get(name)) is None or not self._exists(keeper):
+    def _find(self, name: str) -> Worker:
+        if (worker := self._workers.get(name)) is None or not self._exists(worker):
             raise Refusal(HTTPStatus.NOT_FOUND, f"there is no monitor {name[:200]!r}")
-        return keeper
+        return worker
 
     def _keep_up(self) -> None:
         """Let idle monitors rest. While a restart would replay too much, save the one with most to replay."""
         pause = UPKEEP
         while not self._closing.wait(pause):
-            keepers, pause = list(self._keepers.copy().values()), UPKEEP
-            for keeper in keepers:
-                keeper.rest()
-            if sum(keeper.debt for keeper in keepers) > self.settings.limits.replay_seconds:
-                worst = max(keepers, key=lambda keeper: keeper.debt)
+            workers, pause = list(self._workers.copy().values()), UPKEEP
+            for worker in workers:
+                worker.rest()
+            if sum(worker.debt for worker in workers) > self.settings.limits.replay_seconds:
+                worst = max(workers, key=lambda worker: worker.debt)
                 pause = 0 if self._snapshot(worst) else UPKEEP_AFTER_FAILURE
 
-    def _snapshot(self, keeper: Keeper) -> bool:
+    def _snapshot(self, worker: Worker) -> bool:
         try:
-            keeper.snapshot()
+            worker.snapshot()
         except Exception as error:
-            log.error("Monitor %r keeps its journal, since its snapshot failed: %r", keeper.name, error)
+            log.error("Monitor %r keeps its journal, since its snapshot failed: %r", worker.name, error)
             # Its debt starts anew, so that one failing monitor does not hold up the others' snapshots.
-            keeper.debt = 1e-9
+            worker.debt = 1e-9
             return False
         return True

@@ -10,14 +10,14 @@ from typing import Any
 from cpmon.config import Config
 from cpmon.engine.picking import PICKED
 from cpmon.errors import PluginError
-from cpmon.kinds import Regime
-from cpmon.logs.layout import Layout
+from cpmon.inputs.layout import Layout
 from cpmon.pipeline import tally
+from cpmon.pipeline.alarms import EXPECTED_MISSES, ODDS, with_odds
+from cpmon.pipeline.audit import RARE, blind
 from cpmon.pipeline.forecaster import Forecaster, WarmUp
 from cpmon.pipeline.track import Track
-from cpmon.regime.alarms import EXPECTED_MISSES, ODDS, with_odds
-from cpmon.regime.audit import RARE, blind
-from cpmon.summary.figures import Summary, blank, headline, method_names, of_methods, of_slices
+from cpmon.plugin.kinds import Regime
+from cpmon.watch.figures import Summary, blank, headline, method_names, of_methods, of_slices
 
 
 def of_track(config: Config, layout: Layout, track: Track, serves: bool) -> Summary:

@@ -1,0 +1,1 @@
+"""Turns rows into events, for every interface."""

@@ -1,0 +1,1 @@
+"""Saved state: its file format, and the migrations from earlier ones."""
