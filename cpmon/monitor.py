@@ -16,8 +16,9 @@ from cpmon.engine.records import MAX_WAITING
 from cpmon.errors import CalibrationWarning, InputError
 from cpmon.inputs import cells
 from cpmon.inputs.columns import ID_SEPARATOR, Header, joined_id
+from cpmon.inputs.rows import read_rows
 from cpmon.inputs.single import UNUSUAL
-from cpmon.inputs.tables import Rows, to_frame
+from cpmon.inputs.tables import Rows
 from cpmon.pipeline.audit import CELLS
 from cpmon.pipeline.binding import Binding
 from cpmon.pipeline.fleet import Fed
@@ -77,7 +78,7 @@ class Monitor:
         Calls add up until the next prediction. After that, a call starts a new calibration, as after a retrain:
         labels of earlier predictions still count, but teach it nothing.
         """
-        frame = _frame(rows)
+        frame = _frame(rows, self)
         if not len(frame):
             return _NOTHING
         Header(frame.columns, self.config).require("label", "calibration rows need their outcome")
@@ -86,7 +87,7 @@ class Monitor:
 
     def predict(self, rows: Rows) -> pl.DataFrame:
         """Return each row's set, with null results for a bad row. A row that has a label is labelled next."""
-        frame = _frame(rows)
+        frame = _frame(rows, self)
         ids = identity(frame, Header(frame.columns, self.config))
         with self._lock:
             if not len(frame) and (self.binding is None or not frame.width):
@@ -97,7 +98,7 @@ class Monitor:
 
     def record(self, rows: Rows) -> Receipt:
         """Take in predictions that were served without this monitor's sets, such as those of a log."""
-        frame = _frame(rows)
+        frame = _frame(rows, self)
         if not len(frame):
             return _NOTHING
         with self._lock:
@@ -106,7 +107,7 @@ class Monitor:
 
     def observe(self, labels: Rows) -> Receipt:
         """Take in labels, as rows of id and label, in any order and at any delay. A null label is passed over."""
-        frame = _frame(labels)
+        frame = _frame(labels, self)
         if not len(frame):
             return _NOTHING
         with self._lock:
@@ -125,7 +126,7 @@ class Monitor:
                 binding: Binding = self.binding  # type: ignore[assignment]
                 name, event = binding.single.prediction(row)
             except UNUSUAL:
-                frame = _frame([row.to_dict() if hasattr(row, "to_dict") else row])
+                frame = _frame([row.to_dict() if hasattr(row, "to_dict") else row], self)
                 event, binding = self.read(frame)[:, 0].tolist(), self.bound
                 name = identity(frame, Header(frame.columns, self.config))["id"][0]
             label = event[LABEL]
@@ -324,8 +325,10 @@ class Monitor:
         return Receipt(rows - unnamed, unnamed, {"no_id": unnamed} if unnamed else {})
 
 
-def _frame(rows: Rows) -> pl.DataFrame:
-    frame = to_frame(rows)
+def _frame(rows: Rows, monitor: Monitor) -> pl.DataFrame:
+    frame = read_rows(
+        rows, monitor.config, monitor.binding.layout.schema.available if monitor.binding else ()
+    )
     if isinstance(rows, list) and len(rows) != len(frame):
         raise InputError("a row is empty; give at least a prediction or probabilities, or an id and a label")
     return frame

@@ -97,7 +97,7 @@ class Header:
         found: set[str] = set()
         for pattern in self._config.features:
             exact = self.find(pattern)
-            matches = {exact} if exact else {n for n in self.names if fnmatchcase(_plain(n), _plain(pattern))}
+            matches = {exact} if exact else self._matching(pattern) or self._matching(f"{pattern}.*")
             if exact and exact in taken:
                 raise InputError(f"{exact!r} cannot be a feature, since it is not known at the prediction")
             if not matches and pattern not in Config.model_fields["features"].default:
@@ -108,6 +108,9 @@ class Header:
                 f"{len(found):,} features are more than the limit of {MAX_FEATURES:,}; name fewer"
             )
         return sorted((name.strip() for name in found), key=_plain)
+
+    def _matching(self, pattern: str) -> set[str]:
+        return {name for name in self.names if fnmatchcase(_plain(name), _plain(pattern))}
 
 
 def joined_id(frame: pl.DataFrame, columns: list[str], separator: str) -> pl.Series:

@@ -15,6 +15,8 @@ from cpmon.inputs import cells
 from cpmon.inputs.cells import NAN
 from cpmon.inputs.columns import ID_SEPARATOR, Header
 from cpmon.inputs.layout import Layout
+from cpmon.inputs.nested import parsed
+from cpmon.inputs.rows import reshapes
 from cpmon.inputs.tables import as_text
 
 UNUSUAL = (TypeError, ValueError, OverflowError, AttributeError)
@@ -36,7 +38,9 @@ def _bound(value: Any) -> float:
 
 
 def _category(value: Any) -> float:
-    return cells.category(as_text(value))
+    if (text := as_text(value)) and "[" in text and isinstance(parsed(text), list):
+        raise TypeError("a list of one value stands for that value")
+    return cells.category(text)
 
 
 def _key(name: Any) -> tuple[float, float]:
@@ -88,6 +92,8 @@ class SingleRows:
     def _plan(self, keys: tuple[str, ...]) -> None:
         layout, header = self._layout, Header(keys, self._layout.config)
         sources = layout.sources(header)
+        if reshapes(keys, layout.config, layout.schema.available):
+            raise TypeError("some columns are nested, or titled in words")
         self._keys, self._binary = None, layout.forecasts and VALUES not in sources
         if layout.derived or (self._binary and not layout.classes):
             raise TypeError("some fields are computed from the frame")

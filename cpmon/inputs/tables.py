@@ -11,6 +11,7 @@ from cpmon.errors import InputError
 
 Rows: TypeAlias = Any
 """A Polars or pandas frame, a dict of arrays, or a list of dicts."""
+MAX_COLUMNS = 20_000
 _PANDAS_NULLS = ("NAType", "NaTType")
 
 

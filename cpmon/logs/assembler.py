@@ -9,8 +9,8 @@ from typing import Any
 from cpmon.config import Config
 from cpmon.inputs.columns import MAX_FEATURES
 from cpmon.inputs.names import plain
+from cpmon.inputs.nested import Mapper, flatten
 from cpmon.logs.logfile import Located
-from cpmon.logs.mapping import Mapper, flatten
 from cpmon.logs.reading import Findings, Reading
 from cpmon.plugin.formats import Exchange, LogFormat
 from cpmon.plugin.payloads import as_fields, by_row, named

@@ -8,7 +8,8 @@ import polars as pl
 from cpmon.errors import InputError
 from cpmon.inputs import cells
 from cpmon.inputs.names import plain
-from cpmon.logs.logfile import CHUNK_CELLS, MAX_COLUMNS
+from cpmon.inputs.tables import MAX_COLUMNS
+from cpmon.logs.logfile import CHUNK_CELLS
 
 ENOUGH_ROWS = 100_000
 KEPT_BYTES = 2**27

@@ -1,6 +1,6 @@
 """Reads logs as they are: tables or a logger's records, from files, folders and patterns, in bounded chunks.
 
-The way of a file: `paths` -> `logfile` -> `formats` and `assembler` -> `mapping` -> `spelling` -> `chunks`.
+The way of a file: `paths` -> `logfile` -> `formats` and `assembler` -> `nested` -> `spelling` -> `chunks`.
 """
 
 from collections import Counter
@@ -14,11 +14,12 @@ import polars as pl
 from cpmon.config import Config
 from cpmon.errors import EmptyLog, InputError
 from cpmon.inputs.names import Names
+from cpmon.inputs.nested import Mapper
 from cpmon.inputs.tables import Rows, to_frame
 from cpmon.logs import chunks
+from cpmon.logs.advice import has_outputs, no_outputs
 from cpmon.logs.assembler import Assembler
 from cpmon.logs.logfile import LogFile, frames_of
-from cpmon.logs.mapping import Mapper, has_outputs, no_outputs
 from cpmon.logs.paths import files_of
 from cpmon.logs.reading import Findings, Reading, settle
 from cpmon.logs.spelling import Spelling

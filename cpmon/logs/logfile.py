@@ -22,7 +22,6 @@ from cpmon.logs.reading import Findings, Reading
 
 CHUNK_ROWS = 250_000
 CHUNK_CELLS = 8_000_000
-MAX_COLUMNS = 20_000
 HEAD = 2**19
 """The bytes from which a file's kind, encoding and header are told."""
 _JSON = re.compile(r'^[ \t]*+(\[\s*+)?\{\s*+"[^"]', re.MULTILINE)

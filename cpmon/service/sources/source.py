@@ -12,10 +12,11 @@ from pydantic_core import from_json, to_json
 from cpmon.config import Config
 from cpmon.errors import InputError
 from cpmon.inputs.names import plain
+from cpmon.inputs.nested import Mapper
 from cpmon.inputs.tables import to_frame
+from cpmon.logs.advice import has_outputs, no_outputs
 from cpmon.logs.assembler import Assembler, Row
 from cpmon.logs.logfile import CHUNK_CELLS, Located, records_in
-from cpmon.logs.mapping import Mapper, has_outputs, no_outputs
 from cpmon.logs.reading import Findings, settle
 from cpmon.logs.spelling import Spelling
 from cpmon.plugin.formats import Exchange
