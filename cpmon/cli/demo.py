@@ -14,11 +14,12 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Watch a simulated delivery-time model pass through all four regimes."""
-    from cpmon.cli import simulator, terminal
+    from cpmon import simulator
+    from cpmon.cli import terminal
     from cpmon.replays import replay
 
     if not as_json:
-        terminal.tell_story(simulator.STORY)
+        terminal.show_phases(simulator.PHASES)
     with terminal.progress() as progress:
         log = simulator.deliveries(seed)
         result = replay(

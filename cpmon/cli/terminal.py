@@ -13,10 +13,10 @@ from rich.progress import Progress
 from rich.table import Column, Table
 from rich.text import Text
 
-from cpmon.cli.simulator import Act
 from cpmon.errors import CalibrationWarning
 from cpmon.replays import Replay
 from cpmon.report.series import Series, capture
+from cpmon.simulator import Phase
 from cpmon.watch import explanation
 from cpmon.watch.explanation import Summary, number, percent
 
@@ -58,10 +58,10 @@ def progress() -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: bar.update(task, completed=done, total=total or None)
 
 
-def tell_story(acts: Sequence[Act]) -> None:
+def show_phases(phases: Sequence[Phase]) -> None:
     table = _table(">from row", "regime", "what is simulated")
-    for place, act in enumerate(acts):
-        table.add_row(f"{sum(earlier.rows for earlier in acts[:place]):,}", act.regime, act.what)
+    for place, phase in enumerate(phases):
+        table.add_row(f"{sum(earlier.rows for earlier in phases[:place]):,}", phase.regime, phase.what)
     _console().print(table, "")
 
 

@@ -14,8 +14,7 @@ import pytest
 from websockets.sync.client import connect
 
 import cpmon
-from cpmon import report
-from cpmon.cli import simulator
+from cpmon import report, simulator
 from serving import in_thread, until
 from traffic import log
 

@@ -8,27 +8,29 @@ import polars as pl
 WARMUP, DELAY = 2000, 20
 
 
-class Act(NamedTuple):
+class Phase(NamedTuple):
     rows: int
     regime: str
     what: str
 
 
-STORY = (
-    Act(3000, "stationary", "business as usual"),
-    Act(3000, "covariate_shift", "longer trips, on which the model is less sure"),
-    Act(3000, "stationary", "back to normal"),
-    Act(3000, "adversarial", "6% of requests are forged, and get absurd estimates"),
-    Act(3000, "stationary", "back to normal"),
-    Act(3000, "drift", "road works slow every trip, and no feature shows it"),
+PHASES = (
+    Phase(3000, "stationary", "business as usual"),
+    Phase(3000, "covariate_shift", "longer trips, on which the model is less sure"),
+    Phase(3000, "stationary", "back to normal"),
+    Phase(3000, "adversarial", "6% of requests are forged, and get absurd estimates"),
+    Phase(3000, "stationary", "back to normal"),
+    Phase(3000, "drift", "road works slow every trip, and no feature shows it"),
 )
 """What happens after the warm-up."""
 
 
 def deliveries(seed: int = 0) -> pl.DataFrame:
-    """Return the log of `WARMUP` ordinary rows and then the `STORY`, in minutes."""
+    """Return the log of `WARMUP` ordinary rows and then the `PHASES`, in minutes."""
     random = np.random.default_rng(seed)
-    regime = np.repeat(["stationary", *(act.regime for act in STORY)], [WARMUP, *(act.rows for act in STORY)])
+    regime = np.repeat(
+        ["stationary", *(phase.regime for phase in PHASES)], [WARMUP, *(phase.rows for phase in PHASES)]
+    )
     rows = len(regime)
 
     distance = np.exp(random.normal(1.2 + 0.45 * (regime == "covariate_shift"), 0.5))
