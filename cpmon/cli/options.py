@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 from collections.abc import Callable
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,10 +17,6 @@ def flag(text: str, metavar: str, *names: str) -> Any:
     return typer.Option(*names, help=text, metavar=metavar, show_default=False)
 
 
-def column(meaning: str) -> Any:
-    return flag(f"The column that holds {meaning}.", "COLUMN")
-
-
 def _page(path: Path | None) -> Path | None:
     """Refuse, before any work, a report that could not be written or that might replace a log."""
     if path and (path.suffix.lower() not in (".html", ".htm") or path.is_dir()):
@@ -29,7 +26,8 @@ def _page(path: Path | None) -> Path | None:
     return path
 
 
-Set = Annotated[list[str] | None, flag("An option of the method, such as gamma=0.01.", "KEY=VALUE", "--set")]
+_SET_HELP = "An option of the method, such as gamma=0.01."
+Set = Annotated[list[str] | None, flag(_SET_HELP, "KEY=VALUE", "--set")]
 Json = Annotated[bool, typer.Option("--json", help="Print the summary alone, as JSON.")]
 Report = Annotated[
     Path | None, typer.Option(help="Write a report, as one page.", metavar="FILE.html", callback=_page)
@@ -50,71 +48,64 @@ def pairs(given: list[str] | None, flag: str) -> dict[str, Any]:
     return settings
 
 
-def _inputs(
-    log: Annotated[
-        list[str], typer.Argument(metavar="LOG...", help="Files, folders or patterns.", show_default=False)
-    ],
-    labels: Annotated[list[str] | None, flag("Labels that are logged apart, by id.", "FILE")] = None,
-    calibration: Annotated[str | None, flag("Labelled rows to calibrate on.", "FILE")] = None,
-    warmup: Annotated[int | None, flag("Calibrate on the log's first N rows.", "N")] = None,
-    label_delay: Annotated[
-        str | None, flag("Reveal each label after N more predictions, or after a time such as 3d.", "N")
-    ] = None,
-    format: Annotated[str | None, flag("The logger that wrote the files.", "NAME")] = None,
-    read: Annotated[list[str] | None, flag("A setting of the log format.", "KEY=VALUE")] = None,
-    alpha: Annotated[
-        list[float] | None, flag("The target miss rate, 0.1 by default. A replay takes several.", "A")
-    ] = None,
-    score: Annotated[str | None, flag("The score, such as cqr or aps.", "NAME")] = None,
-    words: Set = None,
-    by: Annotated[str | None, flag("Monitor each value of this column independently.", "COLUMN")] = None,
-    segment: Annotated[str | None, flag("Report coverage for each value of this column.", "COLUMN")] = None,
-    calibrate_per: Annotated[
-        str | None, flag("Give each segment or class its own threshold, or pool all.", "WHAT")
-    ] = None,
-    max_segments: Annotated[
-        int | None, flag("How many segments are kept apart, 100 by default.", "N")
-    ] = None,
-    max_pending: Annotated[int | None, flag("How many predictions may await a label.", "N")] = None,
-    label_horizon: Annotated[
-        str | None, flag("The time within which labels come, if not to be estimated.", "TIME")
-    ] = None,
-    seed: Annotated[int | None, flag("Seeds the scores that are randomised.", "N")] = None,
-    id: Annotated[list[str] | None, column("the id, or several, as in store,day")] = None,
-    prediction: Annotated[str | None, column("the model's number")] = None,
-    probabilities: Annotated[
-        str | None, flag("What precedes the class in probability columns.", "PREFIX")
-    ] = None,
-    features: Annotated[str | None, flag("The features, as in a,b,c*.", "COLUMNS")] = None,
-    lower: Annotated[str | None, column("the served lower bound")] = None,
-    upper: Annotated[str | None, column("the served upper bound")] = None,
-    label: Annotated[str | None, column("the outcome")] = None,
-    timestamp: Annotated[str | None, column("the time of the prediction")] = None,
-    label_timestamp: Annotated[str | None, column("the time when the label was known")] = None,
-    label_probability: Annotated[
-        str | None, column("the chance that the row was picked for labelling")
-    ] = None,
-    model_version: Annotated[str | None, column("the version of the model that answered")] = None,
-) -> dict[str, Any]:
+_SHARED_FLAGS: dict[str, tuple[Any, str, str]] = {
+    "labels": (list[str], "FILE", "Labels that are logged apart, by id."),
+    "calibration": (str, "FILE", "Labelled rows to calibrate on."),
+    "warmup": (int, "N", "Calibrate on the log's first N rows."),
+    "label_delay": (str, "N", "Reveal each label after N more predictions, or after a time such as 3d."),
+    "format": (str, "NAME", "The logger that wrote the files."),
+    "read": (list[str], "KEY=VALUE", "A setting of the log format."),
+    "alpha": (list[float], "A", "The target miss rate, 0.1 by default. A replay takes several."),
+    "score": (str, "NAME", "The score, such as cqr or aps."),
+    "set": (list[str], "KEY=VALUE", _SET_HELP),
+    "by": (str, "COLUMN", "Monitor each value of this column independently."),
+    "segment": (str, "COLUMN", "Report coverage for each value of this column."),
+    "calibrate_per": (str, "WHAT", "Give each segment or class its own threshold, or pool all."),
+    "max_segments": (int, "N", "How many segments are kept apart, 100 by default."),
+    "max_pending": (int, "N", "How many predictions may await a label."),
+    "label_horizon": (str, "TIME", "The time within which labels come, if not to be estimated."),
+    "seed": (int, "N", "Seeds the scores that are randomised."),
+    "id": (list[str], "COLUMN", "The column that holds the id, or several, as in store,day."),
+    "prediction": (str, "COLUMN", "The column that holds the model's number."),
+    "probabilities": (str, "PREFIX", "What precedes the class in probability columns."),
+    "features": (str, "COLUMNS", "The features, as in a,b,c*."),
+    "lower": (str, "COLUMN", "The column that holds the served lower bound."),
+    "upper": (str, "COLUMN", "The column that holds the served upper bound."),
+    "label": (str, "COLUMN", "The column that holds the outcome."),
+    "timestamp": (str, "COLUMN", "The column that holds the time of the prediction."),
+    "label_timestamp": (str, "COLUMN", "The column that holds the time when the label was known."),
+    "label_probability": (str, "COLUMN", "The column that holds the row's probability of being labelled."),
+    "model_version": (str, "COLUMN", "The column that holds the version of the model that answered."),
+}
+"""The type, the placeholder and the help of each flag that says what a log holds."""
+_Log = Annotated[
+    list[str], typer.Argument(metavar="LOG...", help="Files, folders or patterns.", show_default=False)
+]
+
+
+def _replay_arguments(given: dict[str, Any]) -> dict[str, Any]:
     """Turn the shared flags into arguments of `cpmon.replay`, where None stands for the default."""
-    given = dict(locals())
-    del given["read"], given["words"]
+    read, words = given.pop("read"), given["set"] or ()
     return given | {
-        "id": id and ",".join(id),
+        "id": given["id"] and ",".join(given["id"]),
         "reading": pairs(read, "--read"),
-        "options": pairs([word for word in words or () if "=" in word], "--set") or None,
-        "set": next((word for word in words or () if "=" not in word), None),
+        "options": pairs([word for word in words if "=" in word], "--set") or None,
+        "set": next((word for word in words if "=" not in word), None),
     }
 
 
 def reads_log(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the flags that say what a log holds. Its first argument gets what `_inputs` returns."""
-    shared = inspect.signature(_inputs).parameters
-    (log, *flags), (_, *own) = shared.values(), inspect.signature(command).parameters.values()
+    """Give a command a log and the shared flags. Its first argument gets them as those of `cpmon.replay`."""
+    _, *own = inspect.signature(command).parameters.values()
+    log = Parameter("log", Parameter.POSITIONAL_OR_KEYWORD, annotation=_Log)
+    flags = [
+        Parameter(name, log.kind, default=None, annotation=Annotated[kind | None, flag(text, metavar)])
+        for name, (kind, metavar, text) in _SHARED_FLAGS.items()
+    ]
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        command(_inputs(**{name: given.pop(name) for name in shared}), **given)
+        command(_replay_arguments({name: given.pop(name) for name in ("log", *_SHARED_FLAGS)}), **given)
 
     run.__signature__ = inspect.Signature([log, *own, *flags])  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in (log, *own, *flags)}
