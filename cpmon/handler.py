@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from pydantic_core import from_json
 
 from cpmon.config import configure
+from cpmon.inputs.names import Names, plain
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
@@ -37,10 +38,8 @@ class MonitorHandler(logging.Handler):
         """A monitor knows its columns. For a client, name those that the service's monitor has renamed."""
         super().__init__(level)
         self._target = target
-        self._config = config = getattr(target, "config", None) or configure(columns)
-        self._outputs = {
-            name.casefold() for name in (config.prediction, config.lower, config.upper, config.set)
-        }
+        self._config = getattr(target, "config", None) or configure(columns)
+        self._names = Names(self._config)
 
     def handle(self, record: logging.LogRecord) -> bool:
         """Targets lock for themselves. A lock here too could deadlock with a client that logs a warning."""
@@ -52,16 +51,14 @@ class MonitorHandler(logging.Handler):
         config = self._config
         try:
             row = _fields(record)
-            names = {name.strip().casefold() for name in row}
-            if names & self._outputs or any(
-                name.startswith(config.probabilities.casefold()) for name in names
-            ):
+            names = set(map(plain, row))
+            if self._names.has_outputs(names):
                 send, times = self._target.record, [config.timestamp]
-            elif names.issuperset(name.casefold() for name in (config.label, *config.id)):
+            elif names >= self._names.of("label", "id"):
                 send, times = self._target.observe, [config.label_timestamp, config.timestamp]
             else:
                 return
-            send([row if names & set(map(str.casefold, times)) else row | {times[0]: record.created}])
+            send([row if names & set(map(plain, times)) else row | {times[0]: record.created}])
         except Exception:
             self.handleError(record)
 

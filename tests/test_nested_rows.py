@@ -140,3 +140,19 @@ def test_a_list_in_place_of_a_number_costs_only_its_row():
 def test_one_long_list_among_many_rows_is_refused():
     with pytest.raises(InputError, match="'x_at'; send fewer"):
         read_rows({"x_at": [[0] * 4000] + [None] * 3000}, Config())
+
+
+def test_labels_join_by_a_nested_id():
+    monitor = cpmon.Monitor(id="request.id", label="outcome.minutes", lower="band.0", upper="band.1")
+    monitor.record([{"request": {"id": name}, "band": [0, 2]} for name in "abc"])
+    monitor.observe([{"request": {"id": "a"}, "outcome": {"minutes": 1}}])
+    monitor.observe_one("b", 3)
+    status = monitor.status()
+    assert (status["labelled"], status["coverage"], status["pending"]) == (2, 0.5, 1)
+
+
+@pytest.mark.parametrize(("make", "settings"), CASES)
+def test_an_empty_frame_gets_an_empty_answer(make, settings):
+    log, monitor = pl.DataFrame(log_of(make)), cpmon.Monitor(method="split", **settings)
+    monitor.calibrate(log)
+    assert_frame_equal(monitor.predict(log.clear()), monitor.predict(log[-1:]).clear())

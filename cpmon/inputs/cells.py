@@ -76,9 +76,9 @@ def numbers(column: pl.Series) -> Cells:
         return Cells(values.to_numpy())
     failed = (values.is_null() & text.is_not_null()).arg_true()
     rest = plain_numbers(text.gather(failed)).str.to_lowercase().replace({"true": "1", "false": "0"})
-    mended, unreadable = rest.cast(pl.Float64, strict=False), np.zeros(len(text), np.bool_)
-    unreadable[failed.to_numpy()] = (mended.is_null() & ~is_null(rest)).to_numpy()
-    return Cells(values.scatter(failed, mended).to_numpy(), unreadable)
+    respelled, unreadable = rest.cast(pl.Float64, strict=False), np.zeros(len(text), np.bool_)
+    unreadable[failed.to_numpy()] = (respelled.is_null() & ~is_null(rest)).to_numpy()
+    return Cells(values.scatter(failed, respelled).to_numpy(), unreadable)
 
 
 def plain_numbers(text: pl.Series) -> pl.Series:

@@ -9,18 +9,10 @@ from cpmon.config import Config
 from cpmon.errors import InputError
 from cpmon.inputs import cells
 from cpmon.inputs.classes import Classes
+from cpmon.inputs.names import ROLES, plain
 
-ROLES = (
-    *("prediction", "lower", "upper", "set", "label", "timestamp", "label_timestamp"),
-    *("label_probability", "model_version", "by", "segment"),
-)
-"""The columns that a setting of the same name can name, beside the id."""
 MAX_FEATURES = 5000
 ID_SEPARATOR = "\x1f"
-
-
-def _plain(name: str) -> str:
-    return name.strip().casefold()
 
 
 class Header:
@@ -30,14 +22,14 @@ class Header:
         self.names, self._config = list(names), config
         self._spellings: dict[str, list[str]] = {}
         for name in self.names:
-            self._spellings.setdefault(_plain(name), []).append(name)
+            self._spellings.setdefault(plain(name), []).append(name)
 
     def find(self, name: str) -> str | None:
         """Return how the rows spell this column, if they have it."""
-        spellings = self._spellings.get(_plain(name), [])
+        spellings = self._spellings.get(plain(name), [])
         if len(spellings) <= 1:
             return spellings[0] if spellings else None
-        if name in spellings and _plain(name).startswith(_plain(self._config.probabilities)):
+        if name in spellings and plain(name).startswith(plain(self._config.probabilities)):
             return name
         raise InputError(
             f"the columns {' and '.join(map(repr, spellings))} both match {name!r}; drop or rename one"
@@ -87,8 +79,8 @@ class Header:
 
     def probabilities(self) -> dict[str, str]:
         """Return the probability column of each class."""
-        prefix, taken = _plain(self._config.probabilities), self.known()
-        found = [name for name in self.names if _plain(name).startswith(prefix) and name not in taken]
+        prefix, taken = plain(self._config.probabilities), self.known()
+        found = [name for name in self.names if plain(name).startswith(prefix) and name not in taken]
         return {name.strip()[len(prefix) :].strip() or name.strip(): name for name in found}
 
     def features(self) -> list[str]:
@@ -107,10 +99,10 @@ class Header:
             raise InputError(
                 f"{len(found):,} features are more than the limit of {MAX_FEATURES:,}; name fewer"
             )
-        return sorted((name.strip() for name in found), key=_plain)
+        return sorted((name.strip() for name in found), key=plain)
 
     def _matching(self, pattern: str) -> set[str]:
-        return {name for name in self.names if fnmatchcase(_plain(name), _plain(pattern))}
+        return {name for name in self.names if fnmatchcase(plain(name), plain(pattern))}
 
 
 def joined_id(frame: pl.DataFrame, columns: list[str], separator: str) -> pl.Series:

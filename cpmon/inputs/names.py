@@ -1,9 +1,15 @@
 """The names by which a monitor's settings refer to columns."""
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from cpmon.config import Config
-from cpmon.inputs.columns import ROLES
+
+ROLES = (
+    *("prediction", "lower", "upper", "set", "label", "timestamp", "label_timestamp"),
+    *("label_probability", "model_version", "by", "segment"),
+)
+"""The columns that a setting of the same name can name, beside the id."""
 
 
 def plain(name: str) -> str:
@@ -22,12 +28,16 @@ class Names:
             self._roles[role] = set(map(plain, [given] if isinstance(given, str) else given))
         self.named = self.of(*self._roles)
         """The columns that play a role."""
+        self.outputs = self.of("prediction", "lower", "upper", "set")
         self.times = self.of("timestamp", "label_timestamp")
         self.keys = self.of("id", "set", "model_version", "by", "segment")
         """The columns that hold names, however much these look like numbers."""
 
     def of(self, *roles: str) -> set[str]:
         return {name for role in roles for name in self._roles[role]}
+
+    def has_outputs(self, columns: Iterable[str]) -> bool:
+        return any(name in self.outputs or name.startswith(self.prefix) for name in map(plain, columns))
 
     def is_feature(self, name: str) -> bool:
         return any(fnmatchcase(plain(name), pattern) or plain(name) == pattern for pattern in self.patterns)

@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from cpmon.config import Config
-from cpmon.inputs.columns import ROLES
+from cpmon.inputs.names import ROLES
 from cpmon.inputs.nested import Mapper, is_nested
 from cpmon.inputs.tables import Rows, to_frame
 

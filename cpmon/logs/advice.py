@@ -2,17 +2,12 @@
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from cpmon.inputs.names import Names, plain
 from cpmon.inputs.nested import flatten, parsed
 from cpmon.inputs.tables import as_text
-
-
-def has_outputs(columns: Sequence[str], names: Names) -> bool:
-    outputs = names.of("prediction", "lower", "upper", "set")
-    return any(name in outputs or name.startswith(names.prefix) for name in map(plain, columns))
 
 
 def no_outputs(row: Mapping[str, Any], names: Names) -> str:

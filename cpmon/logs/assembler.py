@@ -17,7 +17,6 @@ from cpmon.plugin.payloads import as_fields, by_row, named
 
 MAX_WAITING = 500_000
 """How many requests or responses wait for their other half."""
-_KNOWN_LATE = ("prediction", "lower", "upper", "set", "label")
 Row = dict[str, Any]
 
 
@@ -30,7 +29,7 @@ class Assembler:
         self._reading = reading
         self.format, self.findings, self._config, self._labels = format, findings, config, labels
         self._mapper = mapper = Mapper(config)
-        self._known_early = mapper.names.named - mapper.names.of(*_KNOWN_LATE)
+        self._known_early = mapper.names.named - mapper.names.outputs - mapper.names.of("label")
         self._input_name = lru_cache(2 * MAX_FEATURES)(self._name_input)
         self._wants = lru_cache(2 * MAX_FEATURES)(mapper.wants)
         self.waiting: OrderedDict[str, Exchange] = OrderedDict()
@@ -113,7 +112,7 @@ class Assembler:
         ids = config.id if len(config.id) == 1 else ()
         for place, row in enumerate(rows):
             own = f"{exchange.id}:{place}" if place and exchange.id is not None else exchange.id
-            spelled = {name.strip().casefold(): name for name in row}
+            spelled = {plain(name): name for name in row}
             for name, value in (dict.fromkeys(ids, own) | shared).items():
                 if value is not None and row.get(name := spelled.get(plain(name), name)) is None:
                     row[name] = value

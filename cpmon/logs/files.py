@@ -17,7 +17,7 @@ from cpmon.inputs.names import Names
 from cpmon.inputs.nested import Mapper
 from cpmon.inputs.tables import Rows, to_frame
 from cpmon.logs import chunks
-from cpmon.logs.advice import has_outputs, no_outputs
+from cpmon.logs.advice import no_outputs
 from cpmon.logs.assembler import Assembler
 from cpmon.logs.logfile import LogFile, frames_of
 from cpmon.logs.paths import files_of
@@ -101,7 +101,7 @@ class Reader:
             pieces = chunks.aligned(pieces, lambda: start().pieces(paths), first.names.of("id"))
         del head
         for place, chunk in enumerate(chunks.joined(pieces)):
-            if not (place or labels or has_outputs(chunk.columns, first.names)):
+            if not (place or labels or first.names.has_outputs(chunk.columns)):
                 raise first.without_outputs(paths[0], chunk)
             yield chunk
 

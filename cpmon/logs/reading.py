@@ -95,9 +95,8 @@ def settle(format: str | None, given: Mapping[str, Any]) -> tuple[Reading, LogFo
         raise InputError(f"--read has no setting {unknown[0]!r}; the known ones are {', '.join(known)}")
     if kind and kind.timezone:
         own.setdefault("timezone", kind.timezone)
-    return validated(Reading, own, "--read "), kind(
-        validated(kind.Options, rest, "--read ")
-    ) if kind else None
+    reading = validated(Reading, own, "--read ")
+    return reading, kind(validated(kind.Options, rest, "--read ")) if kind else None
 
 
 class Unreadable(NamedTuple):

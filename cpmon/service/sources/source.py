@@ -14,7 +14,7 @@ from cpmon.errors import InputError
 from cpmon.inputs.names import plain
 from cpmon.inputs.nested import Mapper
 from cpmon.inputs.tables import to_frame
-from cpmon.logs.advice import has_outputs, no_outputs
+from cpmon.logs.advice import no_outputs
 from cpmon.logs.assembler import Assembler, Row
 from cpmon.logs.logfile import CHUNK_CELLS, Located, records_in
 from cpmon.logs.reading import Findings, settle
@@ -152,7 +152,7 @@ class Source:
         present = set(map(plain, frame.columns))
         absent = [pl.lit(None).alias(name) for name in self._columns if plain(name) not in present]
         frame = frame.with_columns(absent)
-        if not (self._labels or has_outputs(frame.columns, names)):
+        if not (self._labels or names.has_outputs(frame.columns)):
             raise _NoOutputs(no_outputs(rows[0], names))
         return frame
 
