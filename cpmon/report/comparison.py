@@ -50,7 +50,7 @@ def compare(
         loaded, skipped = catalogue.survey()
         methods = [name for name, plugin in loaded.items() if issubclass(plugin, Method | Policy)]
     score = [catalogue.find(settings["score"], "score", Score)] if settings.get("score") else []
-    shares = {name: _taken(options or {}, [*_parts(name, catalogue), *score]) for name in methods}
+    shares = {name: _taken(options or {}, [*_plugins_of(name, catalogue), *score]) for name in methods}
     if unused := set(options or ()).difference(*shares.values()):
         raise InputError(
             f"none of the methods takes the option {min(unused)!r}; `cpmon plugins` lists theirs"
@@ -104,7 +104,7 @@ def _check(plain: Replay) -> None:
         )
 
 
-def _parts(name: str, catalogue: Catalogue) -> list[type[Plugin]]:
+def _plugins_of(name: str, catalogue: Catalogue) -> list[type[Plugin]]:
     policy = find_policy(name, catalogue)
     return [policy] if policy else [plugin for plugin, _ in find_methods(name, catalogue)]
 

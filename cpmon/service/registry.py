@@ -1,4 +1,4 @@
-"""All monitors of one service: resumed at the start, created on first use, and compacted as they go."""
+"""The registry of a service's monitor workers: resumed at the start, created on first use, and compacted as they go."""
 
 import threading
 import time
@@ -17,7 +17,7 @@ from cpmon.service.settings import Settings, check_name
 from cpmon.service.store import Saved, Store, log
 from cpmon.service.worker import Worker
 
-WORKERS = 16
+TURN_THREADS = 16
 """How many monitors can be in the middle of a turn."""
 UPKEEP, UPKEEP_AFTER_FAILURE = 0.25, 30.0
 """Seconds between looks at the journal."""
@@ -36,7 +36,7 @@ class Registry:
             self.store.close()
             raise
         self._lock, self._closing = threading.Lock(), threading.Event()
-        self._pool = ThreadPoolExecutor(WORKERS, "cpmon-turn")
+        self._pool = ThreadPoolExecutor(TURN_THREADS, "cpmon-turn")
         self._upkeep = threading.Thread(target=self._keep_up, name="cpmon-upkeep", daemon=True)
         self._upkeep.start()
 

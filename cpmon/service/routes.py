@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http import HTTPStatus
 from typing import Any, get_args
@@ -12,11 +13,12 @@ from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from cpmon.errors import CpmonError, InputError
-from cpmon.service import auth, openapi, page
+from cpmon.report import pages, series
+from cpmon.service import auth, openapi
 from cpmon.service.batches import MAX_KEY, Batch, Kind
 from cpmon.service.problems import Refusal
 from cpmon.service.registry import Registry
@@ -37,6 +39,8 @@ _BY_STATUS = {
     HTTPStatus.UNAUTHORIZED: [("WWW-Authenticate", f'{way} realm="cpmon"') for way in ("Bearer", "Basic")],
     HTTPStatus.SERVICE_UNAVAILABLE: [("Retry-After", "1")],
 }
+_painter = ThreadPoolExecutor(1, "cpmon-page")
+"""Charts are drawn one page at a time, so that many readers cannot take the threads that /metrics needs."""
 
 
 class Routes:
@@ -124,7 +128,18 @@ class Routes:
         return _json(openapi.document())
 
     async def _page(self, request: Request) -> Response:
-        return await page.answer(self._registry, request.query_params)
+        """The status page: all monitors, or with `?monitor=NAME` the report on one."""
+        if name := request.query_params.get("monitor"):
+            part = request.query_params.get("part")
+            snapshot = await asyncio.to_thread(
+                self._registry.look, name, lambda monitor: series.capture(monitor, 1, part)
+            )
+            page = await asyncio.wrap_future(_painter.submit(pages.view, snapshot, live=True))
+        else:
+            page = await asyncio.to_thread(lambda: pages.overview(self._registry.summaries()))
+        return HTMLResponse(
+            page, headers={"Content-Security-Policy": f"{pages.POLICY}; frame-ancestors 'none'"}
+        )
 
 
 async def read_body(request: Request, most: int) -> bytes:

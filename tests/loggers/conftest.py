@@ -35,7 +35,7 @@ class Following:
         assert (summary["repeats"], summary["rejected"]) == (0, 0)
         return summary["predictions"]
 
-    def letters(self, name):
+    def dead_letters(self, name):
         lines = (self.folder / "dead-letters" / f"{name}.jsonl").read_text().splitlines()
         return list(map(json.loads, lines))
 

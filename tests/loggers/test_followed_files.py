@@ -149,7 +149,9 @@ def test_parquet_files_that_land_in_a_folder(follow, tmp_path, monkeypatch):
     (folder / "broken.parquet").write_bytes(b"PAR1")
     os.utime(folder / "broken.parquet", (0, 0))
     assert app.counts() == app.counts() == 10
-    assert [letter["where"] for letter in app.letters("app")] == [str(folder / "broken.parquet")]
+    assert [dead_letter["where"] for dead_letter in app.dead_letters("app")] == [
+        str(folder / "broken.parquet")
+    ]
 
 
 def test_unreadable_records_become_dead_letters_and_block_nothing(app, log):
@@ -159,12 +161,12 @@ def test_unreadable_records_become_dead_letters_and_block_nothing(app, log):
         file.write(b"Traceback \xff\n[1]\n")
     traffic.write(log, [{"id": 2, "lower": 0, "upper": 1, "Label": 1, "LABEL ": 2}, *rows(3, 5)])
     assert app.counts() == 4
-    first, second, third = app.letters("app")
+    first, second, third = app.dead_letters("app")
     assert (first["where"], first["record"]) == (f"{log}, line 3", "Traceback \\xff")
     assert "not a JSON object" in second["reason"]
     assert (json.loads(third["record"])["id"], "both match" in third["reason"]) == (2, True)
     app.restart()
-    assert (app.counts(), len(app.letters("app"))) == (4, 3)
+    assert (app.counts(), len(app.dead_letters("app"))) == (4, 3)
 
 
 def test_a_row_in_doubt_does_not_take_its_batch_along(follow, log, tmp_path):
@@ -174,8 +176,8 @@ def test_a_row_in_doubt_does_not_take_its_batch_along(follow, log, tmp_path):
     assert app.counts() == 9
     app.restart()
     assert app.counts() == 9
-    (letter,) = app.letters("app")
-    assert "dates=day-first" in letter["reason"]
+    (dead_letter,) = app.dead_letters("app")
+    assert "dates=day-first" in dead_letter["reason"]
 
 
 def test_the_dead_letters_are_bounded(app, log, monkeypatch):

@@ -30,8 +30,8 @@ def test_mlserver_topics_and_a_topic_of_labels_across_restarts(broker, follow):
     assert app.counts() == len(table)
     assert app.read()["coverage"] == cpmon.replay(table).summary["coverage"]
     assert (app.runners["app"].records, app.runners["app"].incomplete) == (len(messages) - 41 + 1, 0)
-    (letter,) = app.letters("app")
-    assert letter["where"].startswith("mlserver-output/")
+    (dead_letter,) = app.dead_letters("app")
+    assert dead_letter["where"].startswith("mlserver-output/")
 
 
 def test_a_logger_whose_lines_are_shipped_to_a_topic(broker, follow, monkeypatch):

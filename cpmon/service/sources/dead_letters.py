@@ -15,20 +15,20 @@ FILE_BYTES = 8 * 2**20
 RECORD_CHARACTERS = 2**16
 
 
-def write_letters(path: Path, letters: list[Unreadable]) -> None:
+def write_dead_letters(path: Path, records: list[Unreadable]) -> None:
     """Append each record as a line of JSON, with its place and reason. A long one is cut short."""
     path.parent.mkdir(exist_ok=True)
     now = datetime.now(UTC).isoformat(timespec="seconds")
     with closing(RotatingFileHandler(path, maxBytes=FILE_BYTES, backupCount=1)) as file:
-        for where, reason, record in letters:
+        for where, reason, record in records:
             text = _text(record) if isinstance(record, str | bytes) else json.dumps(record, default=_text)
-            letter = {
+            line = {
                 "time": now,
                 "where": where,
                 "reason": reason,
                 "record": text[:RECORD_CHARACTERS].rstrip(),
             }
-            file.emit(logging.makeLogRecord({"msg": json.dumps(letter)}))
+            file.emit(logging.makeLogRecord({"msg": json.dumps(line)}))
 
 
 def _text(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Runs the sources, with a thread for each monitor that has any, and shows how they fare."""
+"""Runs the sources, with a thread for each monitor that has any, and shows their metrics."""
 
 import threading
 import time
@@ -14,7 +14,7 @@ from cpmon.inputs.names import Names
 from cpmon.logs.reading import settle
 from cpmon.service.problems import Refusal
 from cpmon.service.registry import Registry
-from cpmon.service.sources.dead_letters import FOLDER, write_letters
+from cpmon.service.sources.dead_letters import FOLDER, write_dead_letters
 from cpmon.service.sources.feed import Feed
 from cpmon.service.sources.files import Files
 from cpmon.service.sources.settings import SourceSettings
@@ -41,7 +41,7 @@ class Runner:
     def __init__(self, name: str, settings: SourceSettings, registry: Registry) -> None:
         self.name, self.settings, self._registry = name, settings, registry
         self._config = configure(registry.settings.of(settings.monitor))
-        self._letters = registry.store.folder / FOLDER / f"{name}.jsonl"
+        self._dead_letter_file = registry.store.folder / FOLDER / f"{name}.jsonl"
         self.spool = Spool(registry.store.folder / "spool" / name) if settings.sink else None
         self.records = self.dead_letters = self.incomplete = self.waiting_records = 0
         self.up = True
@@ -88,10 +88,10 @@ class Runner:
     def _report(self, source: Source) -> None:
         findings, self.waiting_records = source.findings, len(source.waiting)
         self.incomplete += findings.counts.total()
-        if letters := findings.examples:
-            self.dead_letters += len(letters)
-            write_letters(self._letters, letters)
-            self._warn("put records in %s. The first is %r: %r", self._letters, *letters[0][:2])
+        if records := findings.examples:
+            self.dead_letters += len(records)
+            write_dead_letters(self._dead_letter_file, records)
+            self._warn("put records in %s. The first is %r: %r", self._dead_letter_file, *records[0][:2])
         findings.counts.clear()
         findings.examples.clear()
 
