@@ -169,9 +169,10 @@ def dropped_versions():
         max_versions=3,
     )
     life.calibrate(world.rows(100))
-    for version, count in ("v1", 60), ("v2", 800), ("v3", 250), ("v4", 70):
+    for version, count in ("v1", 40), ("v2", 40), ("v3", 1000), ("v4", 70):
         life.flow(world.rows(count, model_version=version), lag=8, size=250)
-    return life.go_on(model_version="v4")
+    life.go_on(model_version="v4")
+    return life.predict(world.rows(5, model_version="surplus"), what="a version for which there is no room")
 
 
 def groups(method, **settings):

@@ -6,6 +6,9 @@ ROUNDING, DRIFT = 1e-9, 0.02
 """By what share a figure may differ: for a pinned method, whose sums may be taken in another order, and for `auto`."""
 _PART = ("group", "model_version", "alpha")
 _BY_SETS = ("misses", "infinite_sets")
+_UNMATCHED = ("waiting_labels", "orphan_labels")
+"""With several groups or versions, the release only estimated these, and a part counted the labels of the others.
+They are then not compared. That such labels were kept shows in `labelled`, once their predictions have come."""
 _MOST = 25
 
 
@@ -17,6 +20,8 @@ def of_summary(wanted, found, tolerance, place):
     """Yield the differences in the keys that `wanted` has. Counts are equal, but for those that follow from sets."""
     if isinstance(wanted, dict) and isinstance(found, dict):
         for key, value in wanted.items():
+            if key in _UNMATCHED and (".parts" in place or _has_several_models(wanted)):
+                continue
             if key not in found:
                 yield f"{place}.{key} is missing; the release had {value!r:.200}"
             elif key == "parts":
@@ -30,6 +35,10 @@ def of_summary(wanted, found, tolerance, place):
             yield from of_summary(*pair, tolerance, f"{place}[{index}]")
     elif not _close(wanted, found, tolerance, place):
         yield f"{place} is {found!r:.300}; the release had {wanted!r:.300}"
+
+
+def _has_several_models(summary):
+    return len({(part["group"], part["model_version"]) for part in summary["parts"]}) > 1
 
 
 def _by_name(parts):
