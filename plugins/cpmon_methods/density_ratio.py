@@ -8,8 +8,8 @@ Where none does, all weights are exactly 1.
 import numpy as np
 
 from cpmon.plugin import Array, Bools, Floats, Stateful, kernel
-from cpmon_methods import bins
-from cpmon_methods.bins import BINS, SMOOTH, bin_of
+from cpmon_shared import bins
+from cpmon_shared.bins import BINS, SMOOTH, bin_of
 
 FEWEST_ROWS = 32
 """Live rows that it takes to refit. A large window waits for a 64th of its size, which bounds the cost."""

@@ -8,7 +8,8 @@ import numpy as np
 from pydantic import Field
 
 from cpmon.plugin import Block, Floats, Guarantee, Method, MethodOptions, Setup, Window, hookimpl
-from cpmon_methods import bins, refits, transport
+from cpmon_methods import refits, transport
+from cpmon_shared import bins
 
 
 class LPRobustOptions(MethodOptions):

@@ -8,7 +8,7 @@ import polars as pl
 from scipy.special import ndtr, ndtri
 
 from cpmon.plugin import Floats, Guarantee, InputError, Method, MethodOptions, Need, Schema, Setup, hookimpl
-from cpmon_scores.noised import Noised, NoiseOptions
+from cpmon_shared.noise import NoiseOptions, noised_example
 
 
 class RSCPOptions(NoiseOptions, MethodOptions):
@@ -48,7 +48,7 @@ class RSCP(Method):
 
     @classmethod
     def score_name(cls, options: RSCPOptions) -> str:
-        return Noised.name
+        return "noised"
 
     @classmethod
     def check(cls, options: RSCPOptions, alpha: float) -> None:
@@ -59,7 +59,7 @@ class RSCP(Method):
 
     @classmethod
     def example(cls, rows: pl.DataFrame) -> tuple[dict[str, Any], dict[str, Any]]:
-        return Noised.example(rows)
+        return noised_example(rows)
 
     @classmethod
     def needs(cls, options: RSCPOptions, schema: Schema) -> list[Need]:

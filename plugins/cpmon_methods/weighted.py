@@ -22,8 +22,9 @@ from cpmon.plugin import (
     category,
     hookimpl,
 )
-from cpmon_methods import bins, refits
+from cpmon_methods import refits
 from cpmon_methods.density_ratio import DensityRatio
+from cpmon_shared import bins
 
 RATIO = "density ratio"
 

@@ -9,9 +9,9 @@ wealth as a whole number, and restarts when that falls below 0, so no quiet peri
 import numpy as np
 
 from cpmon.plugin import Array, Floats, Stateful, inline, kernel
-from cpmon_methods import bins
-from cpmon_methods.bins import BINS, NULL
 from cpmon_regimes.streams import SIGN_LEFT, SIZE, SIZE_EXPECTED, SIZE_LEFT, Reference
+from cpmon_shared import bins
+from cpmon_shared.bins import BINS, NULL
 
 NAT = 1024
 """One nat of evidence, in the units of an account."""

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from cpmon.plugin import Floats, Regime, Setup
-from cpmon_methods import bins
-from cpmon_methods.bins import NULL
 from cpmon_regimes.streams import INPUTS, SIGN, SIZE, SIZE_EXPECTED
 from cpmon_regimes.verdict import ON_SCORES
 from cpmon_regimes.watch import Watch
+from cpmon_shared import bins
+from cpmon_shared.bins import NULL
 
 MOST_FEATURES = 5
 CAVEAT = (

@@ -6,28 +6,26 @@ A small attack pushes a request to where the model turns quickly, and there nois
 import numpy as np
 
 from cpmon.plugin import Block, Bools, Floats, Need, Regime, Schema, Setup, Stateful
-from cpmon_methods import bins
-from cpmon_methods.smoothing import PREDICTION, PROBABILITY
 from cpmon_regimes.watch import Watch
+from cpmon_shared import bins
+from cpmon_shared.smoothing import noised_columns
 
 FEWEST_ROWS = 30
 MODEL_ERROR = 0.05
 """An attack within the noise's reach moves this distance only a little, so the inputs get little credit."""
 
 
-def _columns(classes: tuple[str, ...]) -> list[str]:
-    return [PROBABILITY + name for name in classes] or [PREDICTION]
-
-
 def needs(schema: Schema) -> list[Need]:
     """Ask for the noised outputs that the rows have. A row may lack them."""
     available = {name.strip().casefold() for name in schema.available}
-    return [Need(name, optional=True) for name in _columns(schema.classes) if name.casefold() in available]
+    return [
+        Need(name, optional=True) for name in noised_columns(schema.classes) if name.casefold() in available
+    ]
 
 
 def supplied(setup: Setup) -> bool:
     """Whether noised outputs are read, be they logged or got from the model by another plugin."""
-    return any(name in setup.indices for name in _columns(setup.classes))
+    return any(name in setup.indices for name in noised_columns(setup.classes))
 
 
 class Instability(Stateful):
@@ -36,7 +34,7 @@ class Instability(Stateful):
     state = ("watch", "armed", "unstable")
 
     def __init__(self, setup: Setup) -> None:
-        names = _columns(setup.classes)
+        names = noised_columns(setup.classes)
         self._outputs = [k for k, name in enumerate(names) if name in setup.indices]
         self._places = [setup.index(names[k]) for k in self._outputs]
         self._categorical = bins.inputs_of(setup)[1]

@@ -12,8 +12,8 @@ import numpy as np
 from scipy.special import ndtr
 
 from cpmon.plugin import Array, Bools, Floats, Stateful, kernel
-from cpmon_methods import bins
-from cpmon_methods.bins import BINS, bin_of
+from cpmon_shared import bins
+from cpmon_shared.bins import BINS, bin_of
 
 SIZE, SIGN, SIZE_LEFT, SIGN_LEFT, SIZE_EXPECTED, SIGN_EXPECTED, INPUTS = range(7)
 """The streams. Labels feed those before `SIZE_EXPECTED`, and input j is stream `INPUTS + j`."""

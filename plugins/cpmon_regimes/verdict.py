@@ -7,10 +7,10 @@ second is named `adversarial` while only the far tail has grown, and `drift` onc
 import numpy as np
 
 from cpmon.plugin import Array, Bools, Floats, Ints, Regime, Stateful, inline, kernel
-from cpmon_methods import bins
-from cpmon_methods.bins import BINS, NULL
 from cpmon_regimes.bets import TAIL, Bets, settle
 from cpmon_regimes.streams import SIGN, SIGN_EXPECTED, SIGN_LEFT, SIZE, SIZE_EXPECTED, SIZE_LEFT, Reference
+from cpmon_shared import bins
+from cpmon_shared.bins import BINS, NULL
 
 STATIONARY, COVARIATE_SHIFT, ADVERSARIAL, DRIFT = map(int, Regime)
 STIRRING = 0.7

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from cpmon.plugin import Array, Bools, Floats, Ints, Stateful
-from cpmon_methods import bins
 from cpmon_regimes.bets import Bets
 from cpmon_regimes.streams import Streams
 from cpmon_regimes.verdict import Verdict
+from cpmon_shared import bins
 
 
 class Watch(Stateful):

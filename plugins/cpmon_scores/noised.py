@@ -1,44 +1,22 @@
 """The score of `rscp`: another score, taken on the model's outputs for noised inputs."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import polars as pl
-from pydantic import Field
 
-from cpmon.plugin import Array, Block, Floats, InputError, Need, Options, Schema, Score, Setup, hookimpl
-from cpmon_methods.smoothing import DRAWS, PREDICTION, PROBABILITY, SIGMA, noised_outputs
+from cpmon.plugin import Array, Block, Floats, InputError, Need, Schema, Score, Setup, hookimpl
 from cpmon_scores.absolute import Absolute
 from cpmon_scores.aps import APS, RAPS, SAPS
 from cpmon_scores.lac import LAC
 from cpmon_scores.relative import Relative
+from cpmon_shared.noise import NoiseOptions, noised_example
+from cpmon_shared.smoothing import DRAWS, SIGMA, noised_columns, noised_outputs
 
 _BASES: dict[str, type[Score]] = {base.name: base for base in (Absolute, Relative, LAC, APS, RAPS, SAPS)}
 _ROUNDING = 1e-6
-
-
-class NoiseOptions(Options):
-    delta: float | None = Field(None, ge=0)
-    """The attacker's budget: how far an input may be moved, in Euclidean length."""
-    sigma: float | None = Field(None, gt=0)
-    """The standard deviation of the noise on each input. By default it is twice delta."""
-    variant: Literal["single_draw", "smoothed"] = "single_draw"
-    """`single_draw` noises each row once. `smoothed` averages many draws, as Gendler et al. do."""
-    draws: int = Field(256, ge=1, le=1_000_000)
-    """How many draws the variant `smoothed` asks of `model`."""
-    model: Callable[..., Any] | None = None
-    """Takes an array of shape (rows, features), with the features in the order of the first rows' columns,
-    and returns what the rows hold as outputs, in their order too. Without it, the noised outputs must be
-    logged."""
-    base: Literal["absolute", "relative", "lac", "aps", "raps", "saps"] | None = None
-    """The score of the noised outputs, with its default options. By default it is `absolute` or `lac`."""
-
-    @property
-    def noise(self) -> float:
-        return self.sigma or 2 * (self.delta or 0.0)
 
 
 class Noised(Score):
@@ -56,19 +34,21 @@ class Noised(Score):
         super().__init__(setup, options)
         base = _base(options, setup.classify)
         self._base = base(setup, base.Options())
-        self._places = [setup.index(name) for name in _columns(setup.classes) if name in setup.indices]
+        self._places = [setup.index(name) for name in noised_columns(setup.classes) if name in setup.indices]
 
     @classmethod
     def example(cls, rows: pl.DataFrame) -> tuple[dict[str, Any], dict[str, Any]]:
-        outputs = rows.select("^(prediction|p_.*)$")
-        return {"delta": 0.1}, {f"noised_{column.name}": 0.9 * column + 0.1 / 3 for column in outputs}
+        return noised_example(rows)
 
     @classmethod
     def needs(cls, options: NoiseOptions, schema: Schema) -> list[Need]:
         task = "classification" if schema.classify else "regression"
         if task not in _base(options, schema.classify).tasks:
             raise InputError(f"rscp: the base score {options.base!r} does not serve {task}; choose another")
-        columns, available = _columns(schema.classes), {name.strip().casefold() for name in schema.available}
+        columns, available = (
+            noised_columns(schema.classes),
+            {name.strip().casefold() for name in schema.available},
+        )
         limits: dict[str, Any] = {"low": -_ROUNDING, "high": 1 + _ROUNDING} if schema.classify else {}
         if options.model is not None:
             if not schema.features or not options.noise:
@@ -102,10 +82,6 @@ class Noised(Score):
 
 def _base(options: NoiseOptions, classify: bool) -> type[Score]:
     return _BASES[options.base or ("lac" if classify else "absolute")]
-
-
-def _columns(classes: tuple[str, ...]) -> list[str]:
-    return [PROBABILITY + name for name in classes] or [PREDICTION]
 
 
 def _call_model(options: NoiseOptions, schema: Schema, rows: pl.DataFrame) -> dict[str, Floats]:

@@ -6,9 +6,9 @@ import polars as pl
 import pytest
 
 import cpmon
-from cpmon_methods import bins
 from cpmon_regimes.bets import NAT, Bets
 from cpmon_regimes.streams import Streams
+from cpmon_shared import bins
 from regime_logs import CHANGE, REGIME_OF, WARMUP, detect, judge, make
 from traffic import TASKS, arrivals, events_of, reloaded, send
 
