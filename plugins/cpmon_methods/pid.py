@@ -1,7 +1,7 @@
 """Conformal PID control, and quantile tracking with a decaying step."""
 
 import math
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pydantic
@@ -23,6 +23,7 @@ from cpmon.plugin import (
     inline,
     scan,
 )
+from cpmon_shared.kernels import Packed, read_only
 
 RECENT = 100
 """How many of the latest scores the step takes its range from."""
@@ -37,6 +38,19 @@ _CONTROL = np.dtype(
     ]
 )
 _ISSUE = np.dtype([("threshold", "f8"), ("labels", "i8")])
+
+
+class _Settings(NamedTuple):
+    """The options as numbers. A range or gain of 0 is to be measured, and a decay of NaN is none."""
+
+    classify: bool
+    alpha: float
+    eta: float
+    score_range: float
+    k_i: float
+    c_sat: float
+    patience: float
+    decay: float
 
 
 class PIDOptions(SlidingOptions):
@@ -98,15 +112,17 @@ class PID(Method):
         super().__init__(setup, options)
         self.control, self.recent = np.zeros(1, _CONTROL), np.zeros(RECENT)
         self._issued = setup.column("issue", dtype=_ISSUE)
-        self._settings = (
-            setup.alpha,
-            options.eta,
-            options.score_range or 0.0,
-            options.k_i or 0.0,
-            options.c_sat,
-            options.patience or np.inf,
-            np.nan if options.decay is None else options.decay,
+        settings = _Settings(
+            classify=setup.classify,
+            alpha=setup.alpha,
+            eta=options.eta,
+            score_range=options.score_range or 0.0,
+            k_i=options.k_i or 0.0,
+            c_sat=options.c_sat,
+            patience=float(options.patience or np.inf),
+            decay=np.nan if options.decay is None else options.decay,
         )
+        self._settings = tuple(settings)
 
     @classmethod
     def needs(cls, options: PIDOptions, schema: Schema) -> list[Need]:
@@ -123,10 +139,10 @@ class PID(Method):
     @hookimpl
     def threshold_correction(self, block: Block, threshold: Floats, score: Floats, fit: Floats) -> Floats:
         if self.options.scorecast:
-            threshold = block.columns[:, self.setup.index(self.options.scorecast)].copy()
+            threshold = read_only(block.columns[:, self.setup.index(self.options.scorecast)].copy())
         arrays = self.control, self.recent, self._issued.values, block.slot, block.label
         result = np.zeros(len(threshold))
-        _steer(*arrays, fit, score, threshold, result, self.setup.classify, *self._settings)
+        _steer(self._settings, *arrays, fit, score, threshold, result)
         return result
 
     def promise(self) -> Guarantee:
@@ -152,6 +168,7 @@ def _range(recent: Floats, count: int) -> float:
 
 @scan
 def _steer(
+    packed_settings: Packed,
     controls: Array,
     recent: Floats,
     issued: Array,
@@ -161,16 +178,9 @@ def _steer(
     score: Floats,
     forecast: Floats,
     result: Floats,
-    classify: bool,
-    alpha: float,
-    eta: float,
-    score_range: float,
-    k_i: float,
-    c_sat: float,
-    patience: float,
-    decay: float,
 ) -> None:
-    control = controls[0]
+    settings, control = _Settings(*packed_settings), controls[0]
+    alpha, eta = settings.alpha, settings.eta
     for i in range(len(slot)):
         issue = issued[slot[i]]
         if np.isnan(label[i]):
@@ -180,19 +190,19 @@ def _steer(
             issue["threshold"], issue["labels"] = result[i], control["labels"]
             continue
 
-        error = -alpha if covers(fit, i, issue["threshold"], label[i], classify) else 1 - alpha
+        error = -alpha if covers(fit, i, issue["threshold"], label[i], settings.classify) else 1 - alpha
         lag = control["labels"] - issue["labels"]
         control["labels"] += 1
         control["excess"] += error
         t = control["labels"]
-        if np.isnan(decay):
-            scale = score_range or _range(recent, control["scores"]) or control["range"]
-            step = eta * scale / (1 + lag / patience)
-            angle = control["excess"] * math.log(t) / (c_sat * t)
+        if np.isnan(settings.decay):
+            scale = settings.score_range or _range(recent, control["scores"]) or control["range"]
+            step = eta * scale / (1 + lag / settings.patience)
+            angle = control["excess"] * math.log(t) / (settings.c_sat * t)
             tangent = math.tan(angle) if abs(angle) < math.pi / 2 else angle * np.inf
-            control["integral"] = (k_i or control["range"]) * tangent
+            control["integral"] = (settings.k_i or control["range"]) * tangent
         else:
-            step = eta * control["range"] / t**decay
+            step = eta * control["range"] / t**settings.decay
         offset = control["offset"] + step * error
         if math.isfinite(offset):
             control["offset"] = offset

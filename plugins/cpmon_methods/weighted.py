@@ -25,6 +25,7 @@ from cpmon.plugin import (
 from cpmon_methods import refits
 from cpmon_methods.density_ratio import DensityRatio
 from cpmon_shared import bins
+from cpmon_shared.kernels import read_only
 
 RATIO = "density ratio"
 
@@ -174,4 +175,4 @@ class Weighted(Method):
                 columns.append(values.cast(pl.Float32).to_numpy())
             except pl.exceptions.PolarsError:
                 raise InputError(f"weighted: {name} holds numbers, but not in target; give numbers") from None
-        return np.column_stack(columns)
+        return read_only(np.column_stack(columns))

@@ -6,12 +6,15 @@ for both the reference's sampling error and shifts too small to matter. An accou
 wealth as a whole number, and restarts when that falls below 0, so no quiet period leaves it in debt.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from cpmon.plugin import Array, Floats, Stateful, inline, kernel
 from cpmon_regimes.streams import SIGN_LEFT, SIZE, SIZE_EXPECTED, SIZE_LEFT, Reference
 from cpmon_shared import bins
 from cpmon_shared.bins import BINS, NULL
+from cpmon_shared.kernels import Packed
 
 NAT = 1024
 """One nat of evidence, in the units of an account."""
@@ -21,6 +24,18 @@ FAINT, WEAK, STRONG = 0.05, 0.09, 0.45
 """The sizes of shift that are bet on, as Kullback-Leibler divergences. A normal mean that moves 1 has 0.5."""
 INPUT_RUN, LABEL_RUN = 1e5, 1e4
 """The alarm level is this many events times the number of accounts."""
+
+
+class Accounts(NamedTuple):
+    """What a kernel needs of `Bets`. Each array has one entry per stream."""
+
+    gains: Array
+    """What each bin pays each account."""
+    wealth: Array
+    bar: Array
+    """The wealth that raises an alarm."""
+    pace: Floats
+    """How much of an independent row's evidence each row holds."""
 
 
 class Bets(Stateful):
@@ -56,6 +71,10 @@ class Bets(Stateful):
         level = np.where(fed_by_labels, LABEL_RUN * BETS, INPUT_RUN * BETS * (streams - SIZE_EXPECTED))
         self.bar = np.ceil(NAT * np.log(level) / self.pace).astype(np.int32)
         self.wealth = np.zeros((streams, BETS), np.int32)
+
+    def accounts(self) -> Packed:
+        """Return the fields of `Accounts`."""
+        return self.gains, self.wealth, self.bar, self.pace
 
     def levels(self) -> Floats:
         """Return how far each stream is on its way to an alarm, from 0 to 1."""

@@ -8,6 +8,7 @@ import numpy as np
 from cpmon.plugin import Block, Bools, Floats, Need, Regime, Schema, Setup, Stateful
 from cpmon_regimes.watch import Watch
 from cpmon_shared import bins
+from cpmon_shared.kernels import read_only
 from cpmon_shared.smoothing import noised_columns
 
 FEWEST_ROWS = 30
@@ -52,11 +53,12 @@ class Instability(Stateful):
         """Return whether the outputs count as unstable at each event."""
         distance = self._distance(block)
         usable = self.armed & ~block.is_label & ~np.isnan(distance)
-        inputs = bins.inputs(block.features, block.outputs)[usable]
-        found = self.watch.streams.read(inputs, distance[usable], np.zeros(len(inputs)))
+        inputs = read_only(bins.inputs(block.features, block.outputs)[usable])
+        found = self.watch.streams.read(inputs, read_only(distance[usable]), np.zeros(len(inputs)))
         # Each row is shown as a prediction, and at once as its label.
         twice = np.arange(2 * len(found))
-        regime = self.watch.run(found[twice // 2], twice % 2 == 1, block.row[usable][twice // 2])
+        is_label, row = read_only(twice % 2 == 1), read_only(block.row[usable][twice // 2])
+        regime = self.watch.run(found[twice // 2], is_label, row)
         unstable: Bools = np.append(self.unstable, regime[1::2] >= Regime.adversarial)[usable.cumsum()]
         self.unstable = bool(unstable[-1])
         return unstable

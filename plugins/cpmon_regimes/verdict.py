@@ -7,10 +7,11 @@ second is named `adversarial` while only the far tail has grown, and `drift` onc
 import numpy as np
 
 from cpmon.plugin import Array, Bools, Floats, Ints, Regime, Stateful, inline, kernel
-from cpmon_regimes.bets import TAIL, Bets, settle
+from cpmon_regimes.bets import TAIL, Accounts, Bets, settle
 from cpmon_regimes.streams import SIGN, SIGN_EXPECTED, SIGN_LEFT, SIZE, SIZE_EXPECTED, SIZE_LEFT, Reference
 from cpmon_shared import bins
 from cpmon_shared.bins import BINS, NULL
+from cpmon_shared.kernels import Packed
 
 STATIONARY, COVARIATE_SHIFT, ADVERSARIAL, DRIFT = map(int, Regime)
 STIRRING = 0.7
@@ -62,7 +63,7 @@ class Verdict(Stateful):
     def advance(self, bets: Bets, found: Array, is_label: Bools, row: Ints, regime: Ints, start: int) -> int:
         """Fill `regime` from `start` on. Returns the event at which it changed, or the number of events."""
         own = self.alarms, self.shoulder, self.bulk, self.recent
-        return _scan(*own, bets.gains, bets.wealth, bets.bar, bets.pace, found, is_label, row, regime, start)
+        return _scan(*own, bets.accounts(), found, is_label, row, regime, start)
 
 
 @inline
@@ -100,16 +101,15 @@ def _scan(
     shoulder: Floats,
     bulk: Floats,
     recent: Array,
-    gains: Array,
-    wealth: Array,
-    bar: Array,
-    pace: Floats,
+    packed_accounts: Packed,
     found: Array,
     is_label: Bools,
     row: Ints,
     regime: Ints,
     start: int,
 ) -> int:
+    accounts = Accounts(*packed_accounts)
+    gains, wealth, bar, pace = accounts.gains, accounts.wealth, accounts.bar, accounts.pace
     inputs, scores, levels = alarms[ON_INPUTS], alarms[ON_SCORES], np.empty(len(bar))
     before = max(inputs["regime"], scores["regime"])
     # Inputs that wander in the reference too move the scores before their own alarm can rise.

@@ -9,6 +9,7 @@ from cpmon_regimes.bets import Bets
 from cpmon_regimes.streams import Streams
 from cpmon_regimes.verdict import Verdict
 from cpmon_shared import bins
+from cpmon_shared.kernels import read_only
 
 
 class Watch(Stateful):
@@ -21,7 +22,7 @@ class Watch(Stateful):
 
     def fit(self, inputs: Array, categorical: Bools, size: Floats, sign: Floats) -> None:
         rows = bins.sample(len(inputs))
-        reference = self.streams.fit(inputs[rows], categorical, size[rows], sign[rows])
+        reference = self.streams.fit(read_only(inputs[rows]), categorical, read_only(size[rows]), sign[rows])
         self.bets.fit(reference)
         self.verdict.fit(reference)
 

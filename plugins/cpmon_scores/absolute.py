@@ -2,21 +2,20 @@
 
 import numpy as np
 
-from cpmon.plugin import HIGH, LOW, SCALE, Block, Floats, Score, hookimpl, scan
+from cpmon.plugin import HIGH, LOW, SCALE, Floats, Ints, scan
+from cpmon_scores.outputs import OutputScore
 
 
-class Absolute(Score):
+class Absolute(OutputScore):
     """|y - prediction|, which gives intervals of one width around the prediction."""
 
     name = "absolute"
     reliable = True
     tasks = ("regression",)
-    pure = True
 
-    @hookimpl
-    def score(self, block: Block) -> Floats:
-        fit = np.empty((len(block.outputs), 3))
-        _centre(block.outputs, fit)
+    def fit(self, outputs: Floats, row: Ints) -> Floats:
+        fit = np.empty((len(outputs), 3))
+        _centre(outputs, fit)
         return fit
 
 

@@ -7,13 +7,14 @@ class with their joint mass and the last of their ranks, so the order of the col
 import numpy as np
 from pydantic import Field
 
-from cpmon.plugin import Block, Floats, Ints, Options, Score, hookimpl, kernel, uniform
+from cpmon.plugin import Floats, Ints, Options, kernel, uniform
+from cpmon_scores.outputs import OutputScore
 
 _SLAB = 256
 """So many rows are sorted at a time, which keeps them in the processor's cache."""
 
 
-class APS(Score):
+class APS(OutputScore):
     """The mass of the classes ranked above y, plus U times that of y.
 
     If the probabilities are right, it covers hard and easy rows alike. A class of probability 0 scores 1.
@@ -31,11 +32,9 @@ class APS(Score):
     name = "aps"
     reliable = True
     tasks = ("classification",)
-    pure = True
 
-    @hookimpl
-    def score(self, block: Block) -> Floats:
-        return _fit(block, self.setup.seed)
+    def fit(self, outputs: Floats, row: Ints) -> Floats:
+        return _fit(outputs, row, self.setup.seed)
 
 
 class RAPSOptions(Options):
@@ -45,7 +44,7 @@ class RAPSOptions(Options):
     """How many of the likeliest classes bear no penalty: the paper's k."""
 
 
-class RAPS(Score):
+class RAPS(OutputScore):
     """The APS score plus penalty * max(rank - free_ranks, 0), which keeps a long tail out of the set.
 
     Reference: Angelopoulos, Bates, Malik and Jordan (2021), Uncertainty Sets for Image Classifiers using
@@ -55,11 +54,9 @@ class RAPS(Score):
     name = "raps"
     Options = RAPSOptions
     tasks = ("classification",)
-    pure = True
 
-    @hookimpl
-    def score(self, block: Block) -> Floats:
-        return _fit(block, self.setup.seed, self.options.penalty, self.options.free_ranks)
+    def fit(self, outputs: Floats, row: Ints) -> Floats:
+        return _fit(outputs, row, self.setup.seed, self.options.penalty, self.options.free_ranks)
 
 
 class SAPSOptions(Options):
@@ -67,7 +64,7 @@ class SAPSOptions(Options):
     """The mass that stands in for each probability but the largest: the paper's lambda."""
 
 
-class SAPS(Score):
+class SAPS(OutputScore):
     """U * p_max for the likeliest class, and p_max + (rank - 2 + U) * rank_weight for the others.
 
     It trusts the order of the small probabilities, and not their values.
@@ -79,24 +76,22 @@ class SAPS(Score):
     name = "saps"
     Options = SAPSOptions
     tasks = ("classification",)
-    pure = True
 
-    @hookimpl
-    def score(self, block: Block) -> Floats:
-        return _fit(block, self.setup.seed, rank_weight=self.options.rank_weight)
+    def fit(self, outputs: Floats, row: Ints) -> Floats:
+        return _fit(outputs, row, self.setup.seed, rank_weight=self.options.rank_weight)
 
 
 def _fit(
-    block: Block, seed: int, penalty: float = 0.0, free_ranks: int = 0, rank_weight: float = 0.0
+    outputs: Floats, row: Ints, seed: int, penalty: float = 0.0, free_ranks: int = 0, rank_weight: float = 0.0
 ) -> Floats:
     # Sorting keys that carry their class in the last bits is three times as fast as argsort.
-    mask = (1 << block.outputs.shape[1].bit_length()) - 1
-    fit = np.empty(block.outputs.shape)
+    mask = (1 << outputs.shape[1].bit_length()) - 1
+    fit = np.empty(outputs.shape)
     for start in range(0, len(fit), _SLAB):
         rows = slice(start, start + _SLAB)
-        keys = _keys(block.outputs[rows], mask)
+        keys = _keys(outputs[rows], mask)
         keys.sort(axis=1)
-        _accumulate(fit[rows], keys, mask, block.row[rows], seed, penalty, free_ranks, rank_weight)
+        _accumulate(fit[rows], keys, mask, row[rows], seed, penalty, free_ranks, rank_weight)
     return fit
 
 

@@ -1,9 +1,10 @@
 """The least ambiguous set-valued classifier."""
 
-from cpmon.plugin import Block, Floats, Score, hookimpl
+from cpmon.plugin import Floats, Ints
+from cpmon_scores.outputs import OutputScore
 
 
-class LAC(Score):
+class LAC(OutputScore):
     """1 - p, which gives the smallest sets on average if the probabilities are right.
 
     Reference: Sadinle, Lei and Wasserman (2019), Least Ambiguous Set-Valued Classifiers.
@@ -12,8 +13,6 @@ class LAC(Score):
     name = "lac"
     reliable = True
     tasks = ("classification",)
-    pure = True
 
-    @hookimpl
-    def score(self, block: Block) -> Floats:
-        return 1.0 - block.outputs
+    def fit(self, outputs: Floats, row: Ints) -> Floats:
+        return 1.0 - outputs

@@ -1,6 +1,5 @@
 """The score of `rscp`: another score, taken on the model's outputs for noised inputs."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,11 +10,15 @@ from cpmon.plugin import Array, Block, Floats, InputError, Need, Schema, Score, 
 from cpmon_scores.absolute import Absolute
 from cpmon_scores.aps import APS, RAPS, SAPS
 from cpmon_scores.lac import LAC
+from cpmon_scores.outputs import OutputScore
 from cpmon_scores.relative import Relative
+from cpmon_shared.kernels import read_only
 from cpmon_shared.noise import NoiseOptions, noised_example
 from cpmon_shared.smoothing import DRAWS, SIGMA, noised_columns, noised_outputs
 
-_BASES: dict[str, type[Score]] = {base.name: base for base in (Absolute, Relative, LAC, APS, RAPS, SAPS)}
+_BASES: dict[str, type[OutputScore]] = {
+    base.name: base for base in (Absolute, Relative, LAC, APS, RAPS, SAPS)
+}
 _ROUNDING = 1e-6
 
 
@@ -77,10 +80,10 @@ class Noised(Score):
             outputs = outputs.clip(0, 1)
             if len(self._places) < len(self.setup.classes):
                 outputs = np.hstack([1 - outputs, outputs])
-        return self._base.score(replace(block, outputs=outputs))
+        return self._base.fit(read_only(outputs), block.row)
 
 
-def _base(options: NoiseOptions, classify: bool) -> type[Score]:
+def _base(options: NoiseOptions, classify: bool) -> type[OutputScore]:
     return _BASES[options.base or ("lac" if classify else "absolute")]
 
 

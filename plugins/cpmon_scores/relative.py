@@ -3,7 +3,8 @@
 import numpy as np
 from pydantic import Field
 
-from cpmon.plugin import Block, Floats, Options, Score, hookimpl, interval_fit
+from cpmon.plugin import Floats, Ints, Options, interval_fit
+from cpmon_scores.outputs import OutputScore
 
 
 class RelativeOptions(Options):
@@ -11,7 +12,7 @@ class RelativeOptions(Options):
     """The least divisor. Where predictions come near 0, set it to the size of the errors there."""
 
 
-class Relative(Score):
+class Relative(OutputScore):
     """|y - prediction| / |prediction|, for errors that grow with the quantity, such as prices and durations.
 
     >>> import cpmon
@@ -24,9 +25,7 @@ class Relative(Score):
     name = "relative"
     Options = RelativeOptions
     tasks = ("regression",)
-    pure = True
 
-    @hookimpl
-    def score(self, block: Block) -> Floats:
-        prediction = block.outputs[:, 0].copy()
+    def fit(self, outputs: Floats, row: Ints) -> Floats:
+        prediction = outputs[:, 0].copy()
         return interval_fit(prediction, prediction, np.maximum(np.abs(prediction), self.options.floor))

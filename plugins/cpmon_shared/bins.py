@@ -11,6 +11,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from cpmon.plugin import Array, Bools, Floats, Setup, inline, kernel
+from cpmon_shared.kernels import read_only
 
 BINS = 16
 NULL = BINS - 1
@@ -35,7 +36,7 @@ def inputs(features: Array, outputs: Floats) -> Array:
         return features
     if outputs.shape[1] > 1:
         outputs = np.column_stack([outputs.max(axis=1), outputs.argmax(axis=1)])
-    return outputs.clip(-1e38, 1e38).astype(np.float32)
+    return read_only(outputs.clip(-1e38, 1e38).astype(np.float32))
 
 
 def sample(rows: int) -> Array:

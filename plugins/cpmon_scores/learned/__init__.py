@@ -1,11 +1,13 @@
 """The learned score."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 
-from cpmon.plugin import Array, Block, Floats, Options, Score, Setup, hookimpl
+from cpmon.plugin import Array, Block, Floats, Ints, Options, Score, Setup, hookimpl
 from cpmon_scores.learned import classes, inputs, intervals, network, recent, stack
+from cpmon_scores.learned.records import Events, Learners
+from cpmon_shared.kernels import Packed, read_only
 
 _REHEARSED = 1000
 
@@ -35,15 +37,15 @@ class Learned(Score):
 
     def __init__(self, setup: Setup, options: Options) -> None:
         super().__init__(setup, options)
-        self.learners = self._new_learners()
+        self.learners = list(self._new_learners())
         count = len(setup.categorical) + 1
         if setup.classify:
             self.trust = [stack.new_stacks(*classes.PRIORS)]
-            self._scratch = classes.new_scratch(count, len(setup.classes))
+            self._scratch: Packed = tuple(classes.new_scratch(count, len(setup.classes)))
             self._kept = setup.column("signals", classes.kept_width(len(setup.classes)), np.int16)
         else:
             self.trust = [stack.new_stacks(*intervals.PRIORS), intervals.new_by_age()]
-            self._scratch = intervals.new_scratch(count)
+            self._scratch = tuple(intervals.new_scratch(count))
             self._kept = setup.column("signals", dtype=intervals.KEPT)
             self.ceiling = intervals.CEILING / setup.alpha
 
@@ -53,50 +55,61 @@ class Learned(Score):
 
     @hookimpl
     def score(self, block: Block) -> Floats:
-        return self._scan(self.learners, self._kept.values, block)
+        events = block.is_label, block.slot, block.row, block.label, block.outputs, block.features
+        return self._scan(self.learners, self._kept.values, events)
 
     def calibrate(self, block: Block) -> Floats:
         """Predict each row before learning from it. Then rehearse late labels, to learn what to trust."""
-        inputs.survey(self.learners[0], block.take(slice(_REHEARSED)))
-        codebook, last = self.learners[0].copy(), block.take(slice(-_REHEARSED, None))
-        fit = self._rehearse(self.learners, block, 0)
+        learners = Learners(*self.learners)
+        inputs.survey(learners.codebook, block.take(slice(_REHEARSED)))
+        codebook, last = learners.codebook.copy(), block.take(slice(-_REHEARSED, None))
+        fit = self._rehearse(learners, block, 0)
         for delay in stack.AGES[:0:-1]:
-            self._rehearse([codebook.copy(), *self._new_learners()[1:]], last, delay)
+            self._rehearse(self._new_learners()._replace(codebook=codebook.copy()), last, delay)
         return fit
 
-    def _rehearse(self, learners: list[Array], block: Block, delay: int) -> Floats:
+    def _rehearse(self, learners: Learners, block: Block, delay: int) -> Floats:
         """Play labelled rows to new learners, each label after `delay` more rows, and return the fits."""
-        learners[4]["labelled_row"] = block.row[0] - 1
+        learners.recent["labelled_row"] = block.row[0] - 1
         kept = np.zeros((delay + 1, *self._kept.values.shape[1:]), self._kept.values.dtype)
         fits = []
         for first in range(0, len(block), _REHEARSED):
-            issued = np.arange(first, min(first + _REHEARSED, len(block)))
-            rows = np.column_stack([issued, issued - delay]).ravel()
-            happens = rows >= 0
-            events = block.take(rows[happens])
-            events.is_label, events.slot = np.flatnonzero(happens) % 2 == 1, rows[happens] % len(kept)
-            events.label[~events.is_label] = np.nan
-            fits.append(self._scan(learners, kept, events)[~events.is_label])
+            events = _delayed(block, np.arange(first, min(first + _REHEARSED, len(block))), delay)
+            fits.append(self._scan(learners, kept, tuple(map(read_only, events)))[~events.is_label])
         return np.concatenate(fits)
 
-    def _scan(self, learners: list[Array], kept: Array, block: Block) -> Floats:
-        run: Callable[..., None] = classes.run if self.setup.classify else intervals.run
-        events = block.is_label, block.slot, block.row, block.label, block.outputs, block.features
-        fit = np.zeros((len(block), len(self.setup.classes) or 3))
-        run(*learners, *self.trust, *self._scratch, kept, *events, fit)
+    def _scan(self, learners: Sequence[Array], kept: Array, events: Packed) -> Floats:
+        run = classes.run if self.setup.classify else intervals.run
+        fit = np.zeros((len(events[0]), len(self.setup.classes) or 3))
+        run(tuple(learners), tuple(self.trust), self._scratch, kept, events, fit)
         return fit
 
-    def _new_learners(self) -> list[Array]:
-        """Return a scan's first arrays: codebook, weights, memory, targets, and two of the recent past."""
+    def _new_learners(self) -> Learners:
         setup, count = self.setup, len(self.setup.categorical) + 1
         outputs = len(setup.classes) + 1 if setup.classify else intervals.OUTPUTS
+        codebook = inputs.new_codebook(setup.categorical, network.bin_count(count))
+        weights = network.new_weights(count, outputs, setup.seed)
         memory = network.new_memory(count, 4 * outputs)
-        shared = [
-            inputs.new_codebook(setup.categorical, network.bin_count(count)),
-            network.new_weights(count, outputs, setup.seed),
-            memory,
-        ]
+        targets: Array
         if setup.classify:
             targets = np.zeros((len(memory), outputs), np.float32)
-            return [*shared, targets, np.zeros(1, classes.RECENT), classes.new_frequencies(outputs - 1)]
-        return [*shared, np.zeros(len(memory)), np.zeros(1, recent.RECENT), recent.new_tables(count)]
+            latest, tables = np.zeros(1, classes.RECENT), classes.new_frequencies(len(setup.classes))
+        else:
+            targets = np.zeros(len(memory))
+            latest, tables = np.zeros(1, recent.RECENT), recent.new_tables(count)
+        return Learners(codebook, weights, memory, targets, latest, tables)
+
+
+def _delayed(block: Block, issued: Ints, delay: int) -> Events:
+    """Return the predictions of the rows `issued`, each followed by the label of the row `delay` before it."""
+    rows = np.column_stack([issued, issued - delay]).ravel()
+    happens = rows >= 0
+    rows, is_label = rows[happens], np.flatnonzero(happens) % 2 == 1
+    return Events(
+        is_label=is_label,
+        slot=rows % (delay + 1),
+        row=block.row[rows],
+        label=np.where(is_label, block.label[rows], np.nan),
+        outputs=block.outputs[rows],
+        features=block.features[rows],
+    )

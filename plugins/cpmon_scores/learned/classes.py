@@ -4,14 +4,18 @@ The network gives each class an offset to its log-probability, and the row a tem
 with the model's own opinion, the newest label, and how much more often than expected each class came of late.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
-from cpmon.plugin import Array, Bools, Floats, Ints, dot, reduction, scan
+from cpmon.plugin import Array, Floats, dot, reduction, scan
 from cpmon_scores.learned.inputs import encode, learn
 from cpmon_scores.learned.network import AVERAGED, STEPS, TRAINED, average, backward, forward, recall
 from cpmon_scores.learned.pace import PACE, labelled, predicted
+from cpmon_scores.learned.records import Events, Learners
 from cpmon_scores.learned.rough import exp, from_short, log, to_short
 from cpmon_scores.learned.stack import SIGNALS, WEIGHT, add_loss, age_group, count_label, settle, trusted
+from cpmon_shared.kernels import Packed
 
 RATES = (0.25, 0.03, 0.006)
 """How fast each of the running class frequencies forgets."""
@@ -38,51 +42,66 @@ def kept_width(classes: int) -> int:
     return _HEAD + (_NEWEST - _NETWORK) * classes
 
 
-def new_scratch(inputs: int, classes: int) -> list[Array]:
-    """Return room for a row's codes, the network's outputs, each signal and chance, and two rows of a stack."""
-    floats = [np.zeros(shape) for shape in ((_NEWEST + 1, classes), classes, (2, SIGNALS))]
-    return [np.zeros(inputs, np.uint8), np.zeros(classes + 1, np.float32), *floats]
+class Scratch(NamedTuple):
+    """Room for what is worked out for one row."""
+
+    codes: Array
+    out: Array
+    """The network's outputs."""
+    signals: Floats
+    """Each signal of each class."""
+    chance: Floats
+    """The probability of each class."""
+    spare: Floats
+    """Two rows of a stack."""
+
+
+def new_scratch(inputs: int, classes: int) -> Scratch:
+    return Scratch(
+        codes=np.zeros(inputs, np.uint8),
+        out=np.zeros(classes + 1, np.float32),
+        signals=np.zeros((_NEWEST + 1, classes)),
+        chance=np.zeros(classes),
+        spare=np.zeros((2, SIGNALS)),
+    )
 
 
 @scan
 def run(
-    codebook: Floats,
-    weights: Array,
-    memory: Array,
-    targets: Array,
-    recents: Array,
-    frequencies: Floats,
-    stacks: Floats,
-    codes: Array,
-    out: Array,
-    signals: Floats,
-    chance: Floats,
-    spare: Floats,
+    packed_learners: Packed,
+    trust: Packed,
+    packed_scratch: Packed,
     kept: Array,
-    is_label: Bools,
-    slot: Ints,
-    row: Ints,
-    label: Floats,
-    outputs: Floats,
-    features: Array,
+    packed_events: Packed,
     fit: Floats,
 ) -> None:
-    recent, classes = recents[0], outputs.shape[1]
-    for i in range(len(slot)):
-        if label[i] < 0:
+    """Write the fit of each prediction, and learn from each label. `trust` holds the stacks."""
+    learners, scratch, events = Learners(*packed_learners), Scratch(*packed_scratch), Events(*packed_events)
+    stacks, classes = trust[0], events.outputs.shape[1]
+    recent, memory, targets, frequencies = (
+        learners.recent[0],
+        learners.memory,
+        learners.targets,
+        learners.tables,
+    )
+    codes, out, signals, chance = scratch.codes, scratch.out, scratch.signals, scratch.chance
+    for i in range(len(fit)):
+        if events.label[i] < 0:
             continue
-        own = kept[slot[i]]
-        if is_label[i]:
-            labelled(recent, row[i])
-            learn(codebook, features[i], outputs[i, 0], recent["labels"], recent["speed"])
-        encode(codebook, features[i], outputs[i, 0], codes)
+        own = kept[events.slot[i]]
+        if events.is_label[i]:
+            labelled(recent, events.row[i])
+            learn(
+                learners.codebook, events.features[i], events.outputs[i, 0], recent["labels"], recent["speed"]
+            )
+        encode(learners.codebook, events.features[i], events.outputs[i, 0], codes)
         for k in range(classes):
-            signals[_MODEL, k] = log(max(outputs[i, k], 0.0) + _FLOOR / classes)
+            signals[_MODEL, k] = log(max(events.outputs[i, k], 0.0) + _FLOOR / classes)
 
-        if not is_label[i]:
-            age, heed = predicted(recent, row[i])
+        if not events.is_label[i]:
+            age, heed = predicted(recent, events.row[i])
             own[_GROUP], own[_NEWEST_CLASS], own[_HEED] = age_group(age), recent["label"], to_short(heed)
-            forward(weights[AVERAGED], codes, out)
+            forward(learners.weights[AVERAGED], codes, out)
             _keep(own, signals[_MODEL], out, frequencies, heed)
             top = _chances(stacks[trusted(stacks, own[_GROUP]), 0], own, signals, chance)
             for k in range(classes):
@@ -91,7 +110,7 @@ def run(
             fit[i, top] = 0.0
             continue
 
-        recent["label"] = truth = int(label[i])
+        recent["label"] = truth = int(events.label[i])
         place = recall(recent["labels"], 0, len(memory))
         for j in range(len(codes)):
             memory[place, j] = codes[j]
@@ -101,15 +120,15 @@ def run(
         count_label(stacks, own[_GROUP])
         stack = stacks[own[_GROUP], 0]
         _chances(stack, own, signals, chance)
-        _judge(stack, signals, chance, truth, recent["speed"], spare)
+        _judge(stack, signals, chance, truth, recent["speed"], scratch.spare)
         settle(stack, 5.0 * (1 + own[_GROUP]), recent["speed"], -np.inf, np.inf)
         _count(frequencies, signals, chance, truth)
         for step in range(STEPS):
             place = recall(recent["labels"], step, len(memory))
-            hidden = forward(weights[TRAINED], memory[place], out)
+            hidden = forward(learners.weights[TRAINED], memory[place], out)
             _pull(targets[place], out, chance)
-            backward(weights[TRAINED], memory[place], hidden, out)
-        average(weights, len(codes), len(out), recent["labels"], recent["speed"])
+            backward(learners.weights[TRAINED], memory[place], hidden, out)
+        average(learners.weights, len(codes), len(out), recent["labels"], recent["speed"])
 
 
 @scan

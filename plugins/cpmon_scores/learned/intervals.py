@@ -4,9 +4,11 @@ The network predicts the residual and its size. A stack corrects that centre by 
 and two more give the reach below and above it. All three work in units of the predicted size.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
-from cpmon.plugin import HIGH, LOW, SCALE, Array, Bools, Floats, Ints, scan
+from cpmon.plugin import HIGH, LOW, SCALE, Array, Floats, scan
 from cpmon_scores.learned.inputs import encode, learn
 from cpmon_scores.learned.network import AVERAGED, STEPS, TINY, TRAINED, average, backward, forward, recall
 from cpmon_scores.learned.pace import Record, labelled, predicted
@@ -22,8 +24,10 @@ from cpmon_scores.learned.recent import (
     read,
     worth_recalling,
 )
+from cpmon_scores.learned.records import Events, Learners
 from cpmon_scores.learned.rough import clip, exp, from_magnitude, from_short, log, to_magnitude, to_short
 from cpmon_scores.learned.stack import AGES, SIGNALS, add_loss, age_group, blend, count_label, settle, trusted
+from cpmon_shared.kernels import Packed
 
 OUTPUTS = 2
 CENTRE = 2
@@ -57,67 +61,71 @@ def new_by_age() -> Array:
     return by_age
 
 
-def new_scratch(inputs: int) -> list[Array]:
-    """Return room for a row's codes, the network's outputs, and the signals of the centre and the reach."""
-    return [np.zeros(inputs, np.uint8), np.zeros(OUTPUTS, np.float32), np.zeros((2, SIGNALS))]
+class Scratch(NamedTuple):
+    """Room for what is worked out for one row."""
+
+    codes: Array
+    out: Array
+    """The network's outputs."""
+    shifts: Floats
+    """The signals of the centre."""
+    widths: Floats
+    """The signals of the reach."""
+
+
+def new_scratch(inputs: int) -> Scratch:
+    return Scratch(
+        np.zeros(inputs, np.uint8), np.zeros(OUTPUTS, np.float32), np.zeros(SIGNALS), np.zeros(SIGNALS)
+    )
 
 
 @scan
 def run(
-    codebook: Floats,
-    weights: Array,
-    memory: Array,
-    residuals: Floats,
-    recents: Array,
-    tables: Array,
-    stacks: Floats,
-    by_age: Array,
-    codes: Array,
-    out: Array,
-    signals: Floats,
+    packed_learners: Packed,
+    trust: Packed,
+    packed_scratch: Packed,
     kept: Array,
-    is_label: Bools,
-    slot: Ints,
-    row: Ints,
-    label: Floats,
-    outputs: Floats,
-    features: Array,
+    packed_events: Packed,
     fit: Floats,
 ) -> None:
-    recent, shifts, widths = recents[0], signals[0], signals[1]
-    for i in range(len(slot)):
-        own, prediction = kept[slot[i]], outputs[i, 0]
-        if is_label[i]:
-            labelled(recent, row[i])
-            note(recent, label[i], prediction)
-            learn(codebook, features[i], prediction, recent["labels"], recent["speed"])
+    """Write the fit of each prediction, and learn from each label. `trust` holds the stacks and `by_age`."""
+    learners, scratch, events = Learners(*packed_learners), Scratch(*packed_scratch), Events(*packed_events)
+    stacks, by_age = trust
+    recent, memory, residuals = learners.recent[0], learners.memory, learners.targets
+    codes, out, shifts, widths = scratch.codes, scratch.out, scratch.shifts, scratch.widths
+    for i in range(len(fit)):
+        own, prediction = kept[events.slot[i]], events.outputs[i, 0]
+        if events.is_label[i]:
+            labelled(recent, events.row[i])
+            note(recent, events.label[i], prediction)
+            learn(learners.codebook, events.features[i], prediction, recent["labels"], recent["speed"])
         unbiased = prediction + recent["bias"]
-        encode(codebook, features[i], prediction, codes)
-        hidden = forward(weights[AVERAGED], codes, out)
+        encode(learners.codebook, events.features[i], prediction, codes)
+        hidden = forward(learners.weights[AVERAGED], codes, out)
         expected, size = out[0] * recent["unit"], exp(clip(out[1], 5.0)) * recent["unit"]
 
-        if is_label[i]:
+        if events.is_label[i]:
             place = recall(recent["labels"], 0, len(memory))
-            residuals[place] = label[i] - unbiased
+            residuals[place] = events.label[i] - unbiased
             for j in range(len(codes)):
                 memory[place, j] = codes[j]
             if own["group"] >= 0:
                 residual = _judge(recent, stacks, by_age, residuals[place], own, shifts, widths)
                 error = abs(recent["error"]) / size / by_age[own["group"]]["error"][2]
-                follow(recent, tables, codes, hidden, residual - expected, size, error)
+                follow(recent, learners.tables, codes, hidden, residual - expected, size, error)
                 recent["label"] = unbiased + residual
                 steps = STEPS if worth_recalling(recent, expected / size, residual / size) else 1
-                _train(recent, weights, memory, residuals, out, steps)
+                _train(recent, learners.weights, memory, residuals, out, steps)
             continue
 
-        age, heed = predicted(recent, row[i])
+        age, heed = predicted(recent, events.row[i])
         if not size:
             own["group"] = -1
             fit[i, LOW], fit[i, HIGH], fit[i, SCALE] = unbiased, unbiased, _UNKNOWN
             continue
         own["group"] = age_group(age)
         group = trusted(stacks, own["group"])
-        noise = read(recent, tables, codes, hidden, unbiased, expected, size, shifts)
+        noise = read(recent, learners.tables, codes, hidden, unbiased, expected, size, shifts)
         errors = by_age[group]["error"]
         widths[1], widths[4] = clip(log(size / recent["size"]), 5.0), heed * noise
         for j in range(2):
