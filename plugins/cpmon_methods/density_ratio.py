@@ -5,6 +5,8 @@ are raked until the weighted window matches the live rows in every slope, bend a
 Where none does, all weights are exactly 1.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from cpmon.plugin import Array, Bools, Floats, Stateful, kernel
@@ -60,25 +62,16 @@ class DensityRatio(Stateful):
         """Whether no label has entered the window since the last refit."""
         return bool(self.entered[0] == self.fitted)
 
-    def refit(self, heaviest: float | None) -> Floats:
-        """Return the window's new weights, oldest first. None exceeds the `heaviest` share of their sum."""
+    def refit(self, cap_of: Callable[[Floats], float]) -> Floats:
+        """Return the window's new weights, oldest first. `cap_of` says from the raw ones where to cap them."""
         self.fitted = entered = int(self.entered[0])
         size = min(entered, self.window.shape[1])
         hurdles = bins.hurdles(len(self.edges)) + STRICTER
         self.effects, weights = _rake(self.terms, self.window, size, self.live, hurdles)
-        # The fit is not trusted beyond the heaviest row that it was made on.
-        self.cap = float(weights.max()) if heaviest is None else _cap(weights, heaviest)
+        self.cap = cap_of(weights)
         weights = np.minimum(weights, self.cap)
         oldest = entered % size
         return np.concatenate((weights[oldest:], weights[:oldest]))
-
-
-def _cap(weights: Floats, share: float) -> float:
-    """Return about the largest cap that is at most this share of the capped weights, or else their least."""
-    cap = min(share * weights.sum(), weights.max())
-    while (lower := share * np.minimum(weights, cap).sum()) < 0.95 * cap and cap > weights.min():
-        cap = lower
-    return float(max(cap, weights.min()))
 
 
 @kernel

@@ -1,25 +1,29 @@
 """Dynamically tuned adaptive conformal inference."""
 
 import math
-from typing import Annotated
+from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
-from cpmon.plugin import (
-    Array,
-    Block,
-    Floats,
-    Guarantee,
-    Ints,
-    Method,
-    Setup,
-    SlidingOptions,
-    hookimpl,
-    scan,
-)
+from cpmon.plugin import Block, Column, Floats, Guarantee, Ints, Method, Setup, SlidingOptions, hookimpl, scan
+from cpmon_shared.kernels import Packed
 
-_PROGRESS = np.dtype([(name, "f8") for name in ("row", "labels", "scores", "delay")])
+
+class Rule(NamedTuple):
+    """The constants of the update, by their names in the paper."""
+
+    alpha: float
+    eta: float
+    sigma: float
+
+
+class Experts(NamedTuple):
+    """Each expert's step, its level, and its share in the level that is issued."""
+
+    gammas: Floats
+    levels: Floats
+    probabilities: Floats
 
 
 class DtACIOptions(SlidingOptions):
@@ -33,20 +37,13 @@ class DtACIOptions(SlidingOptions):
     """How strongly an expert's loss lowers its probability."""
     sigma: float | None = Field(None, ge=0, le=1)
     """The share of probability that is spread evenly at each label."""
-    patience: float | None = Field(None, gt=0)
-    """The label delay, in predictions, at which the steps are halved. Without it, they ignore the delay."""
-    leeway: float | None = Field(None, ge=1)
-    """Keeps each level within this factor of alpha, and its set finite if that of alpha is."""
-    coarse: bool = False
-    """With `leeway`, a pending row keeps each expert's level in one byte, and not exactly in eight."""
 
 
 class DtACI(Method):
     """Runs ACI with several steps and issues their mean level, weighted by recent pinball loss.
 
     Each expert moves by its own miss. A late label is held against the levels that the experts had when it
-    was issued. With late labels the paper's steps oscillate. `patience` and `leeway` depart from the paper
-    to mend that.
+    was issued.
 
     >>> import cpmon
     >>> monitor = cpmon.Monitor(method="dtaci")
@@ -61,8 +58,8 @@ class DtACI(Method):
 
     name = "dtaci"
     reliable = True
-    Options = DtACIOptions
-    state = ("levels", "probabilities", "progress")
+    Options: ClassVar[type[DtACIOptions]] = DtACIOptions
+    state: ClassVar[tuple[str, ...]] = ("levels", "probabilities")
     guarantee = Guarantee(
         "None on coverage. On each stretch of `horizon` labels its pinball loss is near the best expert's.",
         "Labels arrive before the next prediction.",
@@ -72,31 +69,27 @@ class DtACI(Method):
         super().__init__(setup, options)
         experts = len(options.gammas)
         self.levels, self.probabilities = np.full(experts, setup.alpha), np.full(experts, 1 / experts)
-        self._gammas, self._losses = np.array(options.gammas), np.empty(experts)
-        coarse = options.coarse and options.leeway
-        self._issued = setup.column("levels", experts, np.uint8 if coarse else np.float64)
-        grain = min(setup.alpha * coarse, 1) / 254 if coarse else 1.0
-        self.progress = np.zeros(1, _PROGRESS)
-        self._settings = (
-            setup.alpha,
-            options.eta or default_eta(setup.alpha, experts, options.horizon),
-            1 / (2 * options.horizon) if options.sigma is None else options.sigma,
-            options.patience or np.inf,
-            options.leeway or np.inf,
-            float(options.window or 0),
-            grain,
-            0.5 if coarse else 0.0,
+        self._gammas, self.issued = np.array(options.gammas), self.pending_levels()
+        rule = Rule(
+            alpha=setup.alpha,
+            eta=options.eta or default_eta(setup.alpha, experts, options.horizon),
+            sigma=1 / (2 * options.horizon) if options.sigma is None else options.sigma,
         )
+        self.rule = tuple(rule)
 
-    def calibrate(self, block: Block, score: Floats) -> None:
-        self.progress["scores"] = min(len(score), self.options.window or len(score))
+    def pending_levels(self) -> Column:
+        """Declare the column in which a prediction keeps the experts' levels until its label comes."""
+        return self.setup.column("levels", len(self.levels))
+
+    def experts(self) -> Packed:
+        """Return the fields of `Experts`."""
+        return self._gammas, self.levels, self.probabilities
 
     @hookimpl
     def level_update(self, block: Block, p_value: Floats) -> Floats:
-        experts = self.levels, self.probabilities, self._gammas, self._losses, self._issued.values
-        mean = np.zeros(len(p_value))
-        _follow(*experts, self.progress, block.slot, block.row, p_value, mean, *self._settings)
-        return mean
+        result = np.zeros(len(p_value))
+        _follow(self.rule, self.experts(), self.issued.values, block.slot, p_value, result)
+        return result
 
     def report(self) -> dict[str, float]:
         return {"level": float(self.levels @ self.probabilities)}
@@ -107,51 +100,45 @@ def default_eta(alpha: float, experts: int, horizon: int) -> float:
 
 
 @scan
+def mean_level(experts: Experts) -> float:
+    mean = 0.0
+    for j in range(len(experts.levels)):
+        mean += experts.probabilities[j] * experts.levels[j]
+    return mean
+
+
+@scan
+def _pinball_loss(alpha: float, p_value: float, level: float) -> float:
+    return alpha * (p_value - level) - min(p_value - level, 0.0)
+
+
+@scan
+def update(rule: Rule, experts: Experts, issued: Floats, p_value: float) -> None:
+    """Learn from one label, whose p-value is the paper's beta. `issued` holds the levels at its prediction."""
+    count, probabilities = len(issued), experts.probabilities
+    # Taking off the least loss changes no ratio, and keeps a large eta from rounding all to 0.
+    least, total = np.inf, 0.0
+    for j in range(count):
+        least = min(least, _pinball_loss(rule.alpha, p_value, issued[j]))
+    for j in range(count):
+        loss = _pinball_loss(rule.alpha, p_value, issued[j]) - least
+        probabilities[j] = max(probabilities[j] * math.exp(-rule.eta * loss), 1e-300)
+        total += probabilities[j]
+    for j in range(count):
+        probabilities[j] = (1 - rule.sigma) * probabilities[j] / total + rule.sigma / count
+        miss = issued[j] >= p_value
+        experts.levels[j] += experts.gammas[j] * (rule.alpha - miss)
+
+
+@scan
 def _follow(
-    levels: Floats,
-    probabilities: Floats,
-    gammas: Floats,
-    losses: Floats,
-    issued: Array,
-    progresses: Array,
-    slot: Ints,
-    row: Ints,
-    p_value: Floats,
-    mean: Floats,
-    alpha: float,
-    eta: float,
-    sigma: float,
-    patience: float,
-    leeway: float,
-    window: float,
-    grain: float,
-    rounding: float,
+    packed_rule: Packed, packed_experts: Packed, issued: Floats, slot: Ints, p_value: Floats, result: Floats
 ) -> None:
-    progress = progresses[0]
+    rule, experts = Rule(*packed_rule), Experts(*packed_experts)
     for i in range(len(slot)):
         if np.isnan(p_value[i]):
-            progress["row"] = row[i]
-            for j in range(len(levels)):
-                issued[slot[i], j] = levels[j] / grain + rounding
-                mean[i] += probabilities[j] * levels[j]
-            continue
-        progress["delay"] += (progress["row"] - row[i] - progress["delay"]) / min(progress["labels"] + 1, 100)
-        progress["labels"] += 1
-        progress["scores"] += progress["scores"] < window
-        pace = 1 / (1 + progress["delay"] / patience)
-        lowest, highest, least = -np.inf, np.inf, np.inf
-        if leeway < np.inf:
-            lowest = max(alpha / leeway, min(alpha, 1 / progress["scores"]))
-            highest = min(alpha * leeway, (1 + alpha) / 2)
-        for j in range(len(levels)):
-            margin = p_value[i] - issued[slot[i], j] * grain
-            losses[j] = alpha * margin - min(margin, 0.0)
-            least = min(least, losses[j])
-            levels[j] = min(max(levels[j] + pace * gammas[j] * (alpha - (margin <= 0)), lowest), highest)
-        total = 0.0
-        for j in range(len(levels)):
-            # Taking off the least loss changes no ratio, and keeps a large eta from rounding all to 0.
-            probabilities[j] = max(probabilities[j] * math.exp(-eta * (losses[j] - least)), 1e-300)
-            total += probabilities[j]
-        for j in range(len(levels)):
-            probabilities[j] = (1 - sigma) * probabilities[j] / total + sigma / len(levels)
+            result[i] = mean_level(experts)
+            for j, level in enumerate(experts.levels):
+                issued[slot[i], j] = level
+        else:
+            update(rule, experts, issued[slot[i]], p_value[i])

@@ -1,7 +1,7 @@
 """Weighted conformal prediction, for covariate shift."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 import polars as pl
@@ -48,15 +48,11 @@ class WeightedOptions(MethodOptions):
     function of a Polars frame of rows. Without it, the ratio is estimated from the features."""
     target: Annotated[dict[str, list[Any]] | None, pydantic.BeforeValidator(_columns)] = None
     """Unlabelled rows to estimate the ratio from. Without them, it follows the rows that are predicted."""
-    finite: bool = False
-    """Whether to cap estimated weights at alpha / 2 of their sum, so that none makes its set infinite."""
-    cautious: bool = False
-    """Whether to allow for the noise that estimated weights add, while no labels enter the window."""
 
     @pydantic.model_validator(mode="after")
     def _one_source(self) -> Self:
-        if self.ratio is not None and (self.target is not None or self.finite or self.cautious):
-            raise ValueError("target, finite and cautious are for an estimated ratio; drop them or ratio")
+        if self.ratio is not None and self.target is not None:
+            raise ValueError("target rows are for an estimated ratio; drop them or ratio")
         return self
 
 
@@ -71,7 +67,7 @@ class Weighted(Method):
     name = "weighted"
     reliable = True
     Options = WeightedOptions
-    state = ("initial", "estimate", "effective_size", "margin")
+    state: ClassVar[tuple[str, ...]] = ("initial", "estimate", "effective_size")
     guarantee = Guarantee(
         "Coverage is at least 1 - alpha.",
         "Rows are independent, the label given the inputs is unchanged, and the density ratio is exact.",
@@ -81,7 +77,7 @@ class Weighted(Method):
         super().__init__(setup, options)
         self.initial: Floats | None = None
         self.estimate = DensityRatio() if options.ratio is None else None
-        self.effective_size = self.margin = 0.0
+        self.effective_size = 0.0
         self._learns = options.ratio is None and options.target is None
 
     @classmethod
@@ -116,7 +112,7 @@ class Weighted(Method):
             self.estimate.fit(inputs, bins.inputs_of(self.setup)[1], window)
             if not self._learns:
                 self.estimate.aim(self._target())
-                weights = self._refit(self.estimate)
+                weights = self.refit(self.estimate)
         self.initial = self._noted(weights)
 
     @hookimpl
@@ -128,10 +124,9 @@ class Weighted(Method):
         if self.estimate is None:
             return Weights(self._supplied(block), calibration)
         if refits.due(block) and self.estimate.catch_up():
-            calibration = self._refit(self.estimate)
+            calibration = self.refit(self.estimate)
         inputs, slides = bins.inputs(block.features, block.outputs), self.options.window is not None
-        test = self.estimate.weigh(inputs, block.is_label, slides, self._learns)
-        return Weights(test + self.margin * ~block.is_label if self.margin else test, calibration)
+        return Weights(self.estimate.weigh(inputs, block.is_label, slides, self._learns), calibration)
 
     def promise(self) -> Guarantee:
         if self.estimate is None:
@@ -145,13 +140,13 @@ class Weighted(Method):
     def report(self) -> dict[str, Any]:
         return {"effective_size": self.effective_size}
 
-    def _refit(self, estimate: DensityRatio) -> Floats:
-        alpha, unchecked = self.setup.alpha, self.options.cautious and estimate.stands_still()
-        weights = self._noted(estimate.refit(alpha / 2 if self.options.finite else None))
-        # A heavier test point lowers the level by as much as the weights raised coverage's standard error.
-        noise = (alpha * (1 - alpha)) ** 0.5 * max(self.effective_size**-0.5 - len(weights) ** -0.5, 0.0)
-        self.margin = float(min(noise, alpha / 4) * weights.sum()) if unchecked else 0.0
-        return weights
+    def refit(self, estimate: DensityRatio) -> Floats:
+        """Estimate the ratio anew, and return the window's weights."""
+        return self._noted(estimate.refit(self.cap))
+
+    def cap(self, weights: Floats) -> float:
+        """Return the most that a row may weigh. A fit is not trusted beyond the heaviest row it was made on."""
+        return float(weights.max())
 
     def _noted(self, weights: Floats) -> Floats:
         """Keep the effective sample size of the weights that the whole window was last given."""

@@ -1,4 +1,8 @@
-"""The policy that lets the method made for the regime issue the set."""
+"""The policy that lets the method made for the regime issue the set.
+
+The options `patience`, `leeway`, `coarse`, `finite` and `cautious` are its own additions to the papers'
+methods, and `cpmon_methods.tuning` implements them. A method takes only those options that it declares.
+"""
 
 from typing import Any
 
