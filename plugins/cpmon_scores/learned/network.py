@@ -52,10 +52,10 @@ def recall(labels: int, step: int, capacity: int) -> int:
 
 
 @scan
-def _locate(code: int, stride: int) -> tuple[np.float32, np.uint64]:
+def _locate(code: int, stride: int) -> tuple[np.float32, int]:
     """Return a code's value, and how far its bin's row lies after its input's slope."""
     value = np.float32(0 if code == NULL else code - MIDDLE) * np.float32(1 / 32)
-    return value, np.uint64(2 + ((code - 1) * (stride - 2) * 258 >> 16))
+    return value, 2 + ((code - 1) * (stride - 2) * 258 >> 16)
 
 
 @scan
@@ -66,7 +66,7 @@ def forward(table: Array, codes: Array, out: Array) -> Vector:
     hidden = load(table[bias], HIDDEN)
     for j in range(len(codes)):
         value, offset = _locate(int(codes[j]), stride)
-        slope = np.uint64(j * stride)
+        slope = j * stride
         hidden = hidden + (load(table[slope], HIDDEN) * value + load(table[slope + offset], HIDDEN))
     hidden = gated(hidden, hidden) * load(_REST, HIDDEN) + load(_FIRST, HIDDEN)
     for k in range(len(out)):
@@ -94,7 +94,7 @@ def backward(table: Array, codes: Array, hidden: Vector, pull: Array) -> None:
     _add(table[bias], slope_step)
     for j in range(len(codes)):
         value, offset = _locate(int(codes[j]), stride)
-        slope = np.uint64(j * stride)
+        slope = j * stride
         _add(table[slope], slope_step * value)
         _add(table[slope + offset], bin_step)
 

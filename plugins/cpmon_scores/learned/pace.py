@@ -1,6 +1,7 @@
 """How late labels are, and what follows from it for the pace of learning.
 
 A threshold comes from scores that are one delay old, so it fits only if the score has changed little since.
+The delay here counts labels, since each label is a step of learning, and a straggler cannot stretch it.
 """
 
 from typing import Any, TypeAlias
