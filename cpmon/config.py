@@ -56,7 +56,10 @@ class Config(pydantic.BaseModel):
     """The plugins' settings, as `gamma` or, where two share a name, `aci.gamma`."""
     detect: bool = False
     """Whether a pinned method also reports the regime."""
-    detector: str = "evidence"
+    detector: Names = Field(("evidence",), min_length=1)
+    """The regime's detector, or several. The first that sees a change names the regime."""
+    observers: Names = ()
+    """Observers to run beside the default ones."""
     seed: int = Field(0, ge=0, lt=2**63)
     warmup: int | None = Field(None, ge=1, le=1_000_000)
     """How many first labels calibrate a monitor that was given no calibration rows. By default about 1,000."""

@@ -512,3 +512,11 @@ def test_auto_does_not_learn_from_the_first_labels_of_a_rush():
     times = {"timestamp": worlds.START + time, "label_timestamp": worlds.START + time + 60 * minutes}
     result = cpmon.replay({**times, "prediction": np.full(rows, 55.0), "label": minutes}, warmup=1000)
     assert result.rows["covered"][-30_000:].mean() > 0.87
+
+
+def test_the_serving_version_is_not_dropped_for_having_all_its_labels():
+    monitor = cpmon.Monitor(method="split", max_versions=2)
+    monitor.predict([{"id": "pending", "prediction": 1, "model_version": "stale"}])
+    monitor.predict([{"prediction": 1, "label": 2, "model_version": "live"}] * 1000)
+    monitor.predict([{"prediction": 1, "model_version": "canary"}])
+    assert {part["model_version"] for part in monitor.status()["parts"]} == {"live", "canary"}

@@ -8,6 +8,7 @@ import prometheus_client
 import pytest
 
 import cpmon
+from cpmon.monitor import runtime_of
 from cpmon.watch import metrics
 from serving import samples
 from traffic import calibrated, log
@@ -34,9 +35,9 @@ def test_before_any_data_counters_are_zero_and_no_coverage_is_made_up():
 
 def test_a_case_worked_by_hand():
     monitor = calibrated(name="m")
-    monitor.clock = 1000
+    runtime_of(monitor).clock = 1000
     monitor.predict({"id": [1, 2, 3, 4], "prediction": [0, 0, 0, None]})
-    monitor.clock = 1060
+    runtime_of(monitor).clock = 1060
     monitor.observe({"id": [1, 2, 9], "label": [18, 19, 0]})
     found = samples(page(monitor))
     of_monitor = {"predictions_total": 3, "pending_predictions": 1, "waiting_labels": 1, "warming_up": 0}
@@ -100,7 +101,7 @@ def test_every_metric_passes_promtool_and_is_in_the_manual(require):
     odd = 'a "b"\n\\'
     monitor = cpmon.Monitor(odd, segment="shop")
     rows = log("classification", 3000, change=1500).with_columns(shop=pl.lit(odd), model_version=pl.lit("7"))
-    monitor.clock = 0
+    runtime_of(monitor).clock = 0
     monitor.calibrate(rows[:1000])
     monitor.predict(rows[1000:].with_columns(p_a=pl.when(pl.col("id") != "r2000").then("p_a")))
     text = page(monitor)

@@ -120,7 +120,7 @@ def test_a_matrix_gives_a_feature_for_each_column():
 def test_a_monitor_that_took_a_list_as_one_feature_goes_on_so(monkeypatch):
     log = [row | {"prediction": row["prediction"][0], "Model version": "v1"} for row in log_of(features)]
     with monkeypatch.context() as patch:
-        patch.setattr("cpmon.monitor.read_rows", lambda rows, *_: to_frame(rows))
+        patch.setattr("cpmon.runtime.read_rows", lambda rows, *_: to_frame(rows))
         old, saved = cpmon.Monitor(score="learned", method="aci"), io.BytesIO()
         old.calibrate(log[:CALIBRATION])
         old.save(saved)

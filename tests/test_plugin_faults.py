@@ -213,6 +213,9 @@ def test_state_that_cannot_be_saved_is_named_and_the_earlier_file_stays(tmp_path
     monitor.save(tmp_path / "eta")
     with pytest.raises(cpmon.PluginError, match="hoarder"):
         monitor.predict_one({"prediction": 0})
+    plugin.seen = [1, 2]
+    monitor.predict_one({"prediction": 0})
+    plugin.seen = {1, 2}
     with pytest.raises(cpmon.PluginError, match="hoarder"):
         monitor.save(tmp_path / "eta")
     assert cpmon.Monitor.load(tmp_path / "eta", plugins=[plugin]).status()["predictions"] == 0

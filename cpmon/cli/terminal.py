@@ -23,7 +23,7 @@ from cpmon.watch.explanation import Summary, number, percent
 SHOWN_CHANGES, SHOWN_PARTS, SHOWN_SLICES = 5, 10, 5
 WIDEST, STRIP = 120, 60
 """The most characters in a line, and in a strip."""
-_STYLES = {"ok": "green", "failing": "red", "unknown": "yellow", "retired": "dim"}
+_STYLES = {"ok": "green", "failing": "red", "at_risk": "dark_orange", "unknown": "yellow", "retired": "dim"}
 
 
 def text(words: object, style: str = "") -> Text:

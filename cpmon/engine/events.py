@@ -9,14 +9,14 @@ import numpy as np
 
 from cpmon.engine.jit import Floats, Ints, scan
 
-KIND, FAULT, KEY, _, GROUP, VERSION, LABEL, LABEL_TIME, TIME, LABEL_CHANCE, VALUES = range(11)
+KIND, FAULT, KEY, _, GROUP, VERSION, LABEL, LABEL_TIME, TIME, LABEL_PROPENSITY, VALUES = range(11)
 """The fields of an event. FAULT is 0 or the field that could not be read; the key takes two fields."""
 
 NO_LABEL, IN_CALIBRATION, NO_ROOM = GROUP, VERSION, KEY + 1
 """Faults of a whole row. They take the numbers of fields that can have none."""
 
 PREDICTION, LONE_LABEL, OWN_LABEL = 0.0, 1.0, 2.0
-"""The kinds. An own label came in its prediction's row, repeats that row's values, and shares its fate."""
+"""The kinds. An own label came in its prediction's row, repeats that row's values, and shares its outcome."""
 
 
 class Outcome(IntEnum):
@@ -65,3 +65,17 @@ def with_own_labels(fields: Floats, start: int, stop: int) -> Floats:
 def given_labels(fields: Floats) -> Ints:
     """Return the lone labels that are not null: those that are known, and those that could not be read."""
     return np.flatnonzero(~np.isnan(fields[LABEL]) | (fields[FAULT] == LABEL))
+
+
+def codes(field: Floats) -> Ints:
+    """Return the groups or versions that a field holds, with 0 for none."""
+    return np.fmax(field, 0).astype(np.int64)
+
+
+def split(values: Ints) -> list[tuple[int, Ints]]:
+    """Return each value with its places, in order."""
+    if not len(values) or (values == values[0]).all():
+        return [(int(values[0]), np.arange(len(values)))] if len(values) else []
+    order = np.argsort(values, kind="stable")
+    found, starts = np.unique(values[order], return_index=True)
+    return list(zip(found.tolist(), np.split(order, starts[1:]), strict=True))

@@ -1,10 +1,11 @@
-"""The decorators and array types of compiled scans."""
+"""The decorators and array types of compiled functions."""
 
 import contextlib
-import itertools
-import weakref
+import zlib
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from functools import cache
+from pathlib import Path
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
@@ -16,10 +17,25 @@ Bools: TypeAlias = NDArray[np.bool_]
 Array: TypeAlias = NDArray[Any]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_OFTEN = 200
+Values = TypeVar("Values", bound=Array)
+
+_CALLED_BY_PLUGINS = ("block", "jit", "keys", "quantiles", "sets")
+
+
+@cache
+def _source_checksum(core: bool) -> int:
+    """Return a checksum of the source that a kernel of the core, or else of a plugin, may have compiled into it."""
+    engine = Path(__file__).parent
+    paths = [engine / f"{name}.py" for name in _CALLED_BY_PLUGINS]
+    if core:
+        paths = [*engine.glob("*.py"), *engine.with_name("labels").glob("*.py")]
+    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(paths)))
 
 
 def _compiled(function: Function, **options: Any) -> Function:
+    # numba renews its cache only when a kernel's own file changes, and names the cache after the function. With the
+    # checksum in that name, no kernel keeps the code of an earlier cpmon.
+    function.__qualname__ += f"_{_source_checksum(function.__module__.startswith('cpmon.')):08x}"
     dispatcher = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)(function)
     # numba caches beside the source, or else in the user's cache folder. With neither, each process compiles.
     with contextlib.suppress(RuntimeError):
@@ -36,28 +52,11 @@ def kernel(function: Function) -> Function:
 
 
 def scan(function: Function) -> Function:
-    """Compile a kernel that makes no array and returns none, so that it need not count references.
+    """Compile a kernel that makes no array and returns none. Its caller allocates the outputs.
 
-    Its caller allocates the outputs. That halves the cost of a call, and of a helper that takes arrays.
+    Such a kernel need not count references to its arrays. That uses a private option of numba's, and RENT_NRT.
     """
     return _compiled(function, _nrt=False)
-
-
-def direct(owner: object, name: str, compiled: Function) -> Function:
-    """Return a scan to keep as `owner.name`. Once it is called often, its entry point takes its place there.
-
-    That skips numba's check of types, which costs as much as the scan does on one event. So this owner's
-    arguments must always have the same types, and its arrays must be contiguous.
-    """
-    dispatcher: Any = compiled
-    calls, home = itertools.count(), weakref.ref(owner)
-
-    def call(*arguments: Any) -> Any:
-        if next(calls) == _OFTEN:
-            setattr(home(), name, dispatcher.compile(tuple(map(numba.typeof, arguments))))
-        return dispatcher(*arguments)
-
-    return cast(Function, call)
 
 
 def inline(function: Function) -> Function:
@@ -71,3 +70,25 @@ def reduction(function: Function) -> Function:
     The order depends on the length alone, so equal inputs still give equal bits.
     """
     return _compiled(function, fastmath={"reassoc"})
+
+
+class Direct(Generic[Function]):
+    """Calls a kernel without numba's check of types. RENT_DIRECT.
+
+    The kernel is compiled for the arguments of the first `call`. All later ones must have the same types, and
+    their arrays must be contiguous. So it is for the core only, on arrays that the core has made or checked.
+    """
+
+    def __init__(self, compiled: Function) -> None:
+        self._dispatcher: Any = compiled
+        self.call = cast(Function, self._first_call)
+
+    def _first_call(self, *arguments: Any) -> Any:
+        self.call = self._dispatcher.compile(tuple(map(numba.typeof, arguments)))
+        return self.call(*arguments)
+
+
+def read_only(values: Values) -> Values:
+    """Lock an array against writing, and return it. numba compiles a kernel apart for locked arrays and for others."""
+    values.setflags(False)  # type: ignore[call-arg]
+    return values

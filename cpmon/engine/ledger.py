@@ -1,212 +1,247 @@
-"""The ledger: which predictions are pending, which are settled, and which labels wait."""
+"""The ledger: which predictions are pending, which are settled, and which labels wait. A monitor has one."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpmon.engine import admission
-from cpmon.engine.block import ARRIVED_AT, LOGGED, Block
-from cpmon.engine.events import FAULT, KEY, KIND, LABEL, LONE_LABEL, VALUES
-from cpmon.engine.jit import Bools, Floats, Ints, direct
-from cpmon.engine.pending import SCRATCH, Pending, compacted
-from cpmon.engine.records import BOOK, NO_SLOT, RECORD, REMEMBERED, SLOT, expire, fill_index, find_predictions
-from cpmon.engine.state import Stateful
+from cpmon.engine import admission, records
+from cpmon.engine.admission import ENTRY, Admitted
+from cpmon.engine.events import VALUES
+from cpmon.engine.jit import Array, Bools, Direct, Floats, Ints
+from cpmon.engine.keys import SortedKeys
+from cpmon.engine.pending import Column, Pending
+from cpmon.engine.records import ANONYMOUS, NO_PART, NO_SLOT, NONE, RECORD, REMEMBERED, RULES, SLOT, Tables
+from cpmon.engine.state import Stateful, conformed
+from cpmon.engine.tables import Table, grown
 
-SLACK = 512
-"""The least room that a compaction leaves, so that single events seldom cause one."""
-_BOOL, _INT, _SINGLE = np.dtype(np.bool_), np.dtype(np.int64), np.dtype(np.float32)
+ADMIT = Direct(admission.admit)
+_MOVED_AT_ONCE = 65_536
+
+Move = tuple[Array, Any, Any, Ints | None]
+"""One step of a compaction: `target[place] = source.take(rows)`, or `= source` if there are no rows."""
 
 
 class Shape(NamedTuple):
-    """What the ledger must know of an event's values."""
+    """What the ledger must know of a monitor's events and answers."""
 
     classify: bool
-    outputs: int
+    grouped: bool
     features: int
     limits: Floats
     """A row for every field of an event: see `admission.LOWEST`."""
+    answer_width: int
 
 
 class Ledger(Stateful):
-    """Turns events into blocks in which every label has its prediction's slot.
+    """Accepts predictions, and joins each label to the predictions of its id. The rules are in `admission`."""
 
-    Call `make_room` when `room` is short, then `admit`, then either `answer` or `undo`.
-    """
+    state = {"counters": "counters", "groups": "groups", "parts": "parts"}
 
-    state = ("books", "records", "answers", "pending")
-
-    def __init__(self, shape: Shape, answer_width: int) -> None:
-        self.books = np.zeros(2, BOOK)
-        self.books["slots"] = self.books["oldest_slot"] = SCRATCH + 1
-        self.books[["clock", "stamp", "delay_seconds", "last_label", "origin", "reference", "mark"]] = np.nan
-        self.books["max_pending"], self.books["max_age"], self.books["classify"] = (
-            2**62,
-            np.inf,
-            shape.classify,
-        )
-        self.records = np.zeros(0, RECORD)
-        self.answers = np.zeros((0, answer_width))
+    def __init__(self, shape: Shape) -> None:
+        self.rules = np.zeros(1, RULES)
+        self.rules["classify"], self.rules["grouped"] = shape.classify, shape.grouped
+        self.limits = shape.limits.T.copy()
+        self.counters, self.groups = Table(records.COUNTERS, 1), Table(records.GROUP_FIELDS, 1)
+        self.counters.rows["records"] = self.counters.rows["slots"] = NONE + 1
+        self.parts = Table(records.PART_FIELDS)
+        self.records = Column(np.zeros(NONE + 1, RECORD))
+        self.records.values["closed"] = ANONYMOUS
+        self.answers = Column(np.full((NONE + 1, shape.answer_width), np.nan))
+        """For each record, the answer that was issued at every alpha. That of `NONE` is NaN."""
         self.pending = Pending()
-        self.room = 0
-        """At least this many events can be admitted."""
-        self.detailed = False
-        """Whether the last block had a timestamp or a chance of being labelled."""
-        values = len(shape.limits) - VALUES - shape.features
-        self._limits, self._waiting = shape.limits.T.copy(), 0
-        self._widths = shape.outputs, shape.features, LOGGED + values - shape.outputs
-        self.slots = self.pending.column("slot", dtype=SLOT)
-        self._values = self.pending.column("values", values)
+        self.slots = self.pending.column("slots", dtype=SLOT)
+        self.slots.values["part"] = NO_PART
+        self._values = self.pending.column("values", len(shape.limits) - VALUES - shape.features)
         self._features = self.pending.column("features", shape.features, np.float32)
-        self._pair = np.empty((2, 2), _INT), self._blank(2)
-        self._admit = direct(self, "_admit", admission.admit)
-        self._answer = direct(self, "_answer", admission.answer)
-        self._reindex()
+        self._moves: list[Move] = []
+        self._indexes: Sequence[Array] | None = None
+        self._refresh()
 
     def count(self, name: str) -> int:
-        """Return one of the counts of `BOOK`."""
-        return int(self.books[name][0])
+        return int(self.counters.versions[name][0, 0])
 
-    def admit(self, events: Floats, fleeting: bool = False) -> tuple[Block, Ints, int]:
-        """Return the block that the events make, the fate of each event, and how many need reporting.
+    @property
+    def predictions(self) -> int:
+        return int(self.groups.rows["predictions"].sum())
 
-        If nobody will keep them beyond the call, a label and a prediction take the arrays of the last such pair.
+    def scratch(self, events: int) -> Admitted:
+        """Return arrays for `admit` to write to. A prediction makes one entry, and at most one more for its label."""
+        most = 2 * events + self.count("slots") * (len(self.parts.rows) > 1)
+        return Admitted(np.empty(events, np.int64), np.empty(events, np.int64), np.empty(most, ENTRY))
+
+    # Parts and groups
+
+    def expect_groups(self, count: int) -> None:
+        """Make room for the groups whose codes go up to `count`."""
+        if count >= len(self.groups.versions):
+            self.groups.versions = grown(self.groups.versions, count + 1)
+            self._refresh()
+
+    def add_part(self, number: int, group: int, version: int, call: int) -> None:
+        part, totals = self.parts.cleared(number, call), self.groups.edit(group, call)
+        part["group"], part["version"], part["last_row"] = group, version, totals["predictions"]
+        part["stamp"], part["restamped_row"] = np.nan, -1
+        part["earlier_part"], totals["newest_part"] = totals["newest_part"], number + 1
+        self._refresh()
+
+    def drop_part(self, number: int, call: int) -> None:
+        """Let all of a part's pending predictions expire, and take it out of its group."""
+        self.expire(number, np.nan, call, most=0)
+        parts = self.parts.rows
+        group, earlier = parts["group"][number], parts["earlier_part"][number]
+        if self.groups.rows["newest_part"][group] == number + 1:
+            self.groups.edit(group, call)["newest_part"] = earlier
+        for later in np.flatnonzero(parts["earlier_part"] == number + 1).tolist():
+            self.parts.edit(later, call)["earlier_part"] = earlier
+        self.parts.edit(number, call)["earlier_part"] = 0
+
+    def expire(self, number: int, now: float, call: int, most: int = 2**62) -> None:
+        rows = self.counters.edit(0, call), self.parts.edit(number, call)
+        records.expire(
+            *rows, self.records.values, self.slots.values, most, self.rules["max_age"][0], now, np.inf
+        )
+
+    def find_pending(self, keys: Floats) -> tuple[Ints, Array]:
+        """Return every pair of one of these keys, by its place, and the slot of a pending prediction that has it.
+
+        Only the first half of each key is given.
         """
-        count = len(events)
-        self.room -= count
-        # A prediction whose label was waiting makes two events of one.
-        most = count + min(count, self._waiting) if self._waiting else count
-        pair = fleeting and count == most == 2
-        fates, block = self._pair if pair else (np.empty((count, 2), _INT), self._blank(most))
-        made, notable, self._waiting, self.detailed = self._admit(
-            events,
-            self._limits,
-            self.books,
-            self._index,
-            self.records,
-            self.slots.values,
-            self._values.values,
-            self._features.values,
-            fates,
-            block.is_label,
-            block.slot,
-            block.row,
-            block.label,
-            block.outputs,
-            block.features,
-            block.columns,
+        found = self.records.values[: self.count("records")]
+        found = found[(found["closed"] == 0) & (found["slot"] != NO_SLOT)]
+        places, matches = SortedKeys(found["first"]).pairs(keys)
+        return places, self.slots.values[found["slot"][matches]]
+
+    # Undoing a call
+
+    def roll_back(self, call: int) -> None:
+        """Forget all that a call did."""
+        self._finish_moves()
+        self._indexes = None
+        for table in (self.counters, self.groups, self.parts):
+            table.roll_back(call)
+        kept = self.records.values[: self.count("records")]
+        waited = kept["slot"] == NO_SLOT
+        reopened = kept["closed"] > np.where(waited, self.count("released"), self.count("settled"))
+        kept["label"][reopened & ~waited] = np.nan
+        kept["closed"][reopened] = 0
+        self._relink()
+
+    # Making room
+
+    @property
+    def room(self) -> int:
+        """How many more events can be admitted."""
+        slots = self.pending.capacity - self.count("slots")
+        return min(slots, min(len(self.records.values), len(self.answers.values)) - self.count("records"))
+
+    def make_room(self, events: int, slack: int, needed: Bools, call: int | None) -> None:
+        """Make room for so many events, and `slack` more, by dropping what no later event can ask for.
+
+        The slots that are `needed` stay, and so do those of pending predictions. Slots move up to fill the gaps.
+        If a `call` is under way, only what it has added may be dropped or moved, so that it can still be undone.
+        """
+        counters = self.counters.versions[0]
+        before = (
+            counters[int(counters[0]["call"] == call)] if call else {"records": NONE + 1, "slots": NONE + 1}
         )
-        return block if made == most else block.take(slice(made)), fates, notable
+        fixed_records, fixed_slots = int(before["records"]), int(before["slots"])
+        owners = self.slots.values["record"][: self.count("slots")]
+        needed = needed | (self.records.values["closed"][owners] == 0)
+        needed[:fixed_slots] = True
 
-    def _blank(self, events: int) -> Block:
-        outputs, features, columns = self._widths
-        return Block(
-            np.empty(events, _BOOL),
-            np.empty(events, _INT),
-            np.empty(events, _INT),
-            np.empty(events),
-            np.empty((events, outputs)),
-            np.empty((events, features), _SINGLE),
-            np.empty((events, columns)),
+        records_full = self.count("records") + events > min(
+            len(self.records.values), len(self.answers.values)
         )
+        if records_full or self.count("slots") + events > self.pending.capacity:
+            keep = np.flatnonzero(needed)
+            moves = _packing(self.pending.columns.values(), keep)
+            moves.append((self.records.values["slot"], owners[keep], np.arange(len(keep)), None))
+            self._move([*moves, (self.counters.rows["slots"], 0, len(keep), None)])
+            self.pending.resize(len(keep), len(keep) + max(len(keep) // 8, slack) + events)
+        if records_full:
+            self._compact_records(events, slack, fixed_records)
+        self._relink()
 
-    def recall(self, slot: Ints, label: Floats) -> Block:
-        """Return a block of labels that arrived earlier, and whose slots have been kept."""
-        block = self._blank(len(slot))
-        block.is_label[:], block.slot, block.label, block.columns[:, ARRIVED_AT] = True, slot, label, np.nan
-        tables = self.slots.values, self._values.values, self._features.values
-        admission.recall(slot, *tables, block.row, block.outputs, block.features, block.columns)
-        return block
+    def _compact_records(self, events: int, slack: int, fixed: int) -> None:
+        kept, owners = (
+            np.zeros(self.count("records"), np.bool_),
+            self.slots.values["record"][: self.count("slots")],
+        )
+        kept[:fixed] = kept[owners] = True
+        records.mark_remembered(self.counters.versions, self.records.values, kept)
+        keep, counters = np.flatnonzero(kept), self.counters.rows
+        moves = [
+            *_packing((self.records, self.answers), keep),
+            (owners, ..., np.searchsorted(keep, owners), None),
+        ]
+        self._indexes = None
+        self._move(
+            [*moves, (counters["records"], 0, len(keep), None), (counters["oldest_waiting"], 0, 0, None)]
+        )
+        capacity = len(keep) + max(min(len(keep), 2 * REMEMBERED), len(keep) // 8, slack) + events
+        for column in (self.records, self.answers):
+            column.resize(len(keep), capacity)
 
-    def answer(self, events: Floats, fates: Ints, issued: Floats) -> Floats:
-        """Return an answer for every prediction among the events. A repeat gets its first one."""
-        answers = np.empty((len(events), issued.shape[1]))
-        return answers[: self._answer(events, fates, issued, self.answers, answers)]
+    def _move(self, moves: list[Move]) -> None:
+        self._moves = moves[::-1]
+        self._finish_moves()
 
-    def mark_predicted(self, keys: Floats, found: Bools) -> None:
-        find_predictions(self._index, self.records, keys, found)
+    def _finish_moves(self) -> None:
+        """Rows are moved in place, to spare memory. Each step can be taken twice, so an interrupt harms nothing."""
+        moves = self._moves
+        while moves:
+            target, place, source, rows = moves[-1]
+            if rows is None:
+                target[place] = source
+                moves.pop()
+            else:
+                moves[-1] = target, place, source.take(rows, axis=0), None
 
-    def pending_rows(self, keys: Floats) -> tuple[Ints, Floats]:
-        """Return the row and time of the pending prediction that has each first half of a key, or -1 and NaN."""
-        records = self.records[self._open()]
-        records = records[np.argsort(records["first"])]
-        if not len(records):
-            return np.full(len(keys), -1), np.full(len(keys), np.nan)
-        nearest = records[np.minimum(np.searchsorted(records["first"], keys), len(records) - 1)]
-        slots, found = self.slots.values[nearest["slot"]], nearest["first"] == keys
-        return np.where(found, slots["row"], -1), np.where(found, slots["time"], np.nan)
+    def _relink(self) -> None:
+        records.link_all(self.parts.versions, self.slots.values[: self.count("slots")])
+        self._refresh()
 
-    def expire(self, now: float) -> None:
-        expire(self.books[0], self.records, self.slots.values, now, np.inf)
+    def _refresh(self) -> None:
+        """Gather the arrays anew, and build the indexes if records have moved."""
+        indexes, capacity, grouped = self._indexes, len(self.records.values), self.rules["grouped"][0]
+        if stale := indexes is None:
+            size = 1 << (4 * capacity // 3).bit_length()
+            indexes = [np.zeros(length, np.uint32) for length in (size, size * grouped, capacity * grouped)]
+        small = self.rules, self.limits, self.counters.versions, self.groups.versions, self.parts.versions
+        columns = self.records, self.slots, self._values, self._features
+        self.tables = Tables(*small, *indexes or (), *(column.values for column in columns))
+        if stale:
+            records.fill_indexes(self.tables)
+        self._indexes = indexes
 
-    def known_labels(self) -> Floats:
-        """Return the labels that are remembered, as events."""
-        book, records = self.books[0], self.records[: self.count("records")]
-        waits = (records["slot"] == NO_SLOT) & (records["closed"] == 0)
-        settled = (records["slot"] != NO_SLOT) & (records["closed"] > max(book["settled"] - REMEMBERED, 0))
-        known = records[(waits | settled) & ~np.isnan(records["label"])]
-        events = np.full((len(known), self._limits.shape[1]), np.nan)
-        events[:, KIND], events[:, FAULT], events[:, LABEL] = LONE_LABEL, 0, known["label"]
-        events[:, KEY], events[:, KEY + 1] = known["first"], known["second"]
-        return events
-
-    def undo(self) -> None:
-        """Forget the last call of `admit`."""
-        self.books[0] = before = self.books[1]
-        records = self.records[: before["records"]]
-        last = np.where(records["slot"] == NO_SLOT, before["released"], before["settled"])
-        records["closed"][records["closed"] > last] = 0
-        self._reindex()
-
-    def make_room(self, events: int, tables: Iterable[Pending] = (), held_from: float = np.inf) -> None:
-        """Make room for so many events, here and in `tables`. Slots move; those of rows from `held_from` on stay."""
-        book = self.books[0]
-        if book["records"] + events > len(self.records):
-            self._compact_records(events)
-        if book["slots"] + events > self.pending.capacity:
-            self._compact_slots(events, tables, held_from)
-        self.room = int(min(len(self.records) - book["records"], self.pending.capacity - book["slots"]))
-
-    def _compact_records(self, events: int) -> None:
-        book = self.books[0]
-        records = self.records[: book["records"]]
-        remembered = (records["slot"] != NO_SLOT) & (records["closed"] > book["settled"] - REMEMBERED)
-        keep = np.flatnonzero((records["closed"] == 0) | remembered)
-        capacity = len(keep) + max(min(len(keep), 2 * REMEMBERED), len(keep) // 8, SLACK) + events
-        self.records = compacted(self.records, keep, capacity)
-        self.answers = compacted(self.answers, keep, capacity)
-        book["records"], book["oldest_waiting"] = len(keep), 0
-        pending, owners = self._open(), self.slots.values["record"]
-        owners[:] = -1
-        owners[self.records["slot"][pending]] = pending
-        self._reindex()
-
-    def _compact_slots(self, events: int, tables: Iterable[Pending], held_from: float) -> None:
-        book = self.books[0]
-        slots = self.slots.values[: book["slots"]]
-        pending = (slots["record"] >= 0) & (self.records["closed"][slots["record"]] == 0)
-        alive = pending | (slots["row"] >= held_from)
-        alive[SCRATCH] = True
-        keep = np.flatnonzero(alive)
-        self.records["slot"][slots["record"][pending]] = np.flatnonzero(pending[keep])
-        for table in (self.pending, *tables):
-            table.compact(keep, len(keep) + max(len(keep) // 8, SLACK) + events)
-        book["slots"], book["oldest_slot"] = len(keep), SCRATCH + 1
-
-    def _open(self) -> Ints:
-        records = self.records[: self.count("records")]
-        return np.flatnonzero((records["closed"] == 0) & (records["slot"] != NO_SLOT))
-
-    def _reindex(self) -> None:
-        size = 1 << (4 * len(self.records) // 3).bit_length()
-        self._index, self._waiting = np.full(size, -1, np.int32), self.count("waiting")
-        fill_index(self._index, self.records, self.count("records"))
+    # Saving
 
     def export(self) -> dict[str, Any]:
-        used = self.count("records")
-        return super().export() | {"records": self.records[:used], "answers": self.answers[:used]}
+        used, slots = self.count("records"), self.count("slots")
+        return super().export() | {
+            "records": self.records.values[:used],
+            "answers": self.answers.values[:used],
+            "pending": {name: values[:slots] for name, values in self.pending.export().items()},
+        }
 
     def restore(self, saved: dict[str, Any]) -> None:
         super().restore(saved)
-        self.room = 0
-        self._reindex()
+        self.records.values, self.answers.values = conformed(saved["records"], RECORD), saved["answers"]
+        self.pending.restore(saved["pending"])
+        self._indexes = None
+        self._relink()
+
+    def is_unused(self, number: int) -> bool:
+        """Whether no slot belongs to this part any more, so that another can have its number."""
+        return bool(self.parts.rows["newest_slot"][number] == NONE)
+
+
+def _packing(columns: Any, keep: Ints) -> list[Move]:
+    """Return the moves that bring the rows `keep`, which ascend, to the front of each column."""
+    in_place = int(np.searchsorted(keep - np.arange(len(keep)), 0, "right"))
+    spans = [
+        slice(start, min(start + _MOVED_AT_ONCE, len(keep)))
+        for start in range(in_place, len(keep), _MOVED_AT_ONCE)
+    ]
+    return [(column.values, span, column.values, keep[span]) for column in columns for span in spans]

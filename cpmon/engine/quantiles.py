@@ -7,6 +7,7 @@ exactly when it is at least the label's p-value, because both rules and both p-v
 import math
 from fractions import Fraction
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,7 @@ REACH = 4096
 CURSOR = np.dtype(
     [
         ("count", "i8"),  # how many scores have ever entered
+        ("count_before", "i8"),  # and how many had before the last block
         ("offset", "i8"),  # how many of them the tape has dropped
         ("capacity", "i8"),
         ("aged", "i8"),  # grows past REACH at each reweighting, which makes all earlier windows gone
@@ -37,6 +39,32 @@ CURSOR = np.dtype(
 ISSUE = np.dtype([("count", "i8"), ("level", "f8"), ("threshold", "f8")])
 WEIGHTED_ISSUE = np.dtype([*ISSUE.descr, ("weight", "f8")])
 """What a label's p-value needs to know of its prediction."""
+
+
+class Tapes(NamedTuple):
+    """A window's arrays. All but `ordered` are in arrival order."""
+
+    cursors: Array
+    scores: Floats
+    labels: Floats
+    features: Array
+    ordered: Floats
+
+
+class Weighting(NamedTuple):
+    """The weights of a window and of one block's events."""
+
+    weights: Floats
+    """One for each score on the tape."""
+    arrival: Ints
+    """For each of the ordered scores, how many had entered before it."""
+    fade: Floats
+    """The decay of each place in a full window."""
+    tail: Floats
+    """Room for the weight of the j largest scores, which is summed only as far as a level asks."""
+    test: Floats
+    basis: Floats
+    mix: Floats
 
 
 @lru_cache(maxsize=256)
@@ -146,14 +174,13 @@ def _remix(weights: Floats, basis: Floats, mix: Floats, i: int) -> None:
 
 @scan
 def p_values(
-    cursors: Array,
-    tape: Floats,
+    tapes: Tapes,
+    weighting: Weighting | None,
     issues: Array,
     slot: Ints,
     label: Floats,
     fit: Floats,
     score: Floats,
-    weighting: tuple[Floats, Ints, Floats, Floats, Floats, Floats] | None,
     result: Floats,
 ) -> None:
     """Write each label's p-value in the window as it was at issue, and NaN at predictions.
@@ -162,14 +189,14 @@ def p_values(
     rounding parts them from the score. If that window is gone, today's is used, and the result is moved
     to the side of the issued level that the issued set was on. The window itself does not advance.
     """
-    cursor = cursors[0]
+    cursor, tape = tapes.cursors[0], tapes.scores
     count, offset, classify = cursor["count"], cursor["offset"], cursor["classify"] > 0
     for i in range(len(slot)):
         issue = issues[slot[i]]
         if np.isnan(label[i]):
             issue["count"], result[i] = count + cursor["aged"], np.nan
             if weighting is not None:
-                issue["weight"] = weighting[3][i]
+                issue["weight"] = weighting.test[i]
             continue
 
         since = count + cursor["aged"] - issue["count"]
@@ -184,7 +211,7 @@ def p_values(
         if weighting is None:
             p = _p_value(_covering(scores, low, high, scale, y), size)
         else:
-            weights, _, fade, test, basis, mix = weighting
+            weights, _, fade, _, test, basis, mix = weighting
             _remix(weights[stop - size :], basis, mix, i)
             own, fades = test[i] if gone else issue["weight"], fade[len(fade) - size :]
             total = dot(weights[stop - size : stop], fades) + own
@@ -205,26 +232,23 @@ def p_values(
 
 @scan
 def thresholds(
-    cursors: Array,
-    tape: Floats,
-    ordered: Floats,
+    tapes: Tapes,
+    weighting: Weighting | None,
     issues: Array,
-    slot: Ints,
+    events: tuple[Ints, Floats, Array],
     score: Floats,
     level: Floats,
     wanted: Bools,
-    weighting: tuple[Floats, Ints, Floats, Floats, Floats, Floats] | None,
-    tail: Floats,
     result: Floats,
 ) -> bool:
     """Advance the window, write the threshold of each prediction, and return whether no level was NaN.
 
-    An empty `level` means the cursor's exact one. An empty `wanted` means all; the others get NaN.
+    `events` are the block's slots, labels and features. An empty `level` means the cursor's exact one. An empty
+    `wanted` means all; the others get NaN.
     """
-    cursor = cursors[0]
-    offset, capacity = cursor["offset"], cursor["capacity"]
+    cursor, tape, ordered, (slot, label, features) = tapes.cursors[0], tapes.scores, tapes.ordered, events
+    offset, capacity, cursor["count_before"] = cursor["offset"], cursor["capacity"], cursor["count"]
     usable = True
-    # tail[j] is the weight of the j largest scores. It is summed only as far as a level asks.
     summed, mass = -1, 0.0
     exact_size = exact_rank = -1
     for i in range(len(slot)):
@@ -235,11 +259,13 @@ def thresholds(
                 if not cursor["unsorted"]:
                     source, target = slide(ordered, size, size == capacity, tape[stop - size], score[i])
                     if weighting is not None:
-                        _move(weighting[1], source, target)
-                        weighting[1][target] = count
-                tape[stop], cursor["count"], summed = score[i], count + 1, -1
+                        _move(weighting.arrival, source, target)
+                        weighting.arrival[target] = count
+                tape[stop], tapes.labels[stop], cursor["count"], summed = score[i], label[i], count + 1, -1
+                for j in range(tapes.features.shape[1]):
+                    tapes.features[stop, j] = features[i, j]
                 if weighting is not None:
-                    weighting[0][stop] = min(weighting[3][i], HEAVIEST)
+                    weighting.weights[stop] = min(weighting.test[i], HEAVIEST)
             continue
         if len(wanted) and not wanted[i]:
             continue
@@ -248,7 +274,7 @@ def thresholds(
         if np.isnan(asked):
             usable = False
         elif weighting is not None:
-            weights, arrival, fade, test, basis, mix = weighting
+            weights, arrival, fade, tail, test, basis, mix = weighting
             if summed < 0 or len(basis):
                 _remix(weights[stop - size :], basis, mix, i)
                 summed, mass = 0, dot(weights[stop - size : stop], fade[len(fade) - size :])

@@ -1,119 +1,241 @@
-"""The ledger's tables, and the hash index that finds a record by its key.
+"""The ledger's tables, and the rules by which records are found, closed and expired.
 
-Records and slots are handed out in arrival order and only ever marked as closed. So the oldest open one is
-found by a cursor, and a call is undone by setting counters back.
+A *record* says what became of an id: there is one for each prediction, and one for each label that came first.
+A *slot* holds a prediction's values until its label has been used. A *part* is one model version of one group.
+
+Records and slots are handed out in arrival order, and afterwards only marked as closed. So a failed call is undone
+by setting the counters back.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpmon.engine.jit import Array, scan
-from cpmon.engine.picking import PICKING
+from cpmon.engine.jit import Array, Floats, scan
+from cpmon.engine.keys import mix
 
 REMEMBERED = 100_000
 """Repeats are recognised among this many settled predictions."""
 MAX_WAITING = 100_000
 """Past this many labels without a prediction, the oldest is given up as an orphan."""
-NO_SLOT = -1
+NONE = 0
+"""Stands for no record and no slot, and is the code of the group or version of a row that names none."""
+NO_PART = NO_SLOT = ANY_GROUP = -1
+ANONYMOUS = -1
+"""What `closed` holds for a prediction without an id. No later event can find it."""
 _LEAP = 5 * 365 * 86_400.0
 
 RECORD = np.dtype(
     [
-        ("first", "f8"),  # the key
+        ("first", "f8"),  # the two halves of the key, which is a hash of the id
         ("second", "f8"),
         ("label", "f8"),
-        ("closed", "i8"),  # 0 while open, then its number among the closed records of its sort
+        ("closed", "i8"),  # 0 while open, then its number among the closed predictions, or the closed labels
         ("slot", "i4"),  # NO_SLOT for a label that came first
-        ("content", "u4"),  # a digest of the prediction's values; for a waiting label, the bits of its chance
+        ("content", "u4"),  # a digest of the prediction's values, to tell a repeat from a conflict
+        ("group", "i4"),  # ANY_GROUP for a label that names none
+        ("version", "i4"),
+        ("propensity", "f4"),  # the one that its label brought
+        ("earlier", "i4"),  # the record before it with this key and group
     ]
 )
-SLOT = np.dtype([("row", "i8"), ("time", "f8"), ("stamp", "f8"), ("record", "i4"), ("chance", "f4")])
-"""`time` is the row's own; `stamp` is that or the clock, whichever is earlier, and decides expiry."""
-
-_COUNTS = "records slots predictions pending settled expired waiting released orphans repeats"
-_FIGURES = "max_age clock stamp delay_rows delay_seconds last_label"
-BOOK = np.dtype(
-    [(name, "i8") for name in (*_COUNTS.split(), "oldest_slot", "oldest_waiting", "max_pending", "classify")]
-    + [(name, "f8") for name in _FIGURES.split()]
-    + PICKING
+SLOT = np.dtype(
+    [
+        ("row", "i8"),
+        ("time", "f8"),  # the row's own timestamp
+        ("stamp", "f8"),  # that or the clock, whichever is earlier; it decides expiry
+        ("record", "i4"),
+        ("propensity", "f4"),
+        ("part", "i4"),  # NO_PART if no label can find it
+        ("next", "i4"),  # the next slot of its part
+    ]
+)
+RULES = np.dtype(
+    [*((name, "i8") for name in ("classify", "grouped", "max_pending", "max_versions")), ("max_age", "f8")]
 )
 
+COUNTERS = [
+    (name, "i8")
+    for name in ("records", "slots", "settled", "released", "waiting", "repeats", "oldest_waiting")
+]
+"""A monitor's counts. Predictions are *settled* by their label or by expiry, and waiting labels are *released*."""
+GROUP_FIELDS = [("predictions", "i8"), ("waiting", "i8"), ("orphans", "i8"), ("newest_part", "i8")]
+"""A row for each group code. In `newest_part` and `earlier_part` parts count from 1, so that 0 is none."""
+PART_FIELDS = [
+    *(
+        (name, "i8")
+        for name in ("group", "version", "earlier_part", "predictions", "pending", "expired", "repeats")
+    ),
+    ("ready", "i8"),  # whether it can take a prediction; if not, its plugins must be calibrated first
+    ("last_row", "i8"),  # how many predictions its group had made after its last
+    ("stamp", "f8"),  # that of its last prediction
+    ("restamped_row", "i8"),  # the oldest pending prediction counts from `restamped` if it is this row
+    ("restamped", "f8"),
+    *((name, "i8") for name in ("oldest_slot", "newest_slot")),
+]
+
+
+class Tables(NamedTuple):
+    """The ledger's arrays, as kernels take them."""
+
+    rules: Array
+    limits: Floats
+    counters: Array
+    groups: Array
+    parts: Array
+    by_group: Array
+    """A hash table of the newest record of each key and group."""
+    by_key: Array
+    """With groups, a hash table of the newest record of each key, in whichever group."""
+    same_key: Array
+    """With groups, the record before each one that has its key."""
+    records: Array
+    slots: Array
+    values: Floats
+    features: Array
+
 
 @scan
-def place_of(index: Array, records: Array, first: float, second: float) -> int:
-    """Find where the index holds this key, or else the empty place where it belongs."""
+def find(
+    index: Array, records: Array, first: float, second: float, group: int, by_group: bool
+) -> tuple[int, int]:
+    """Return the newest record that an index has for this key, or `NONE`, and its place in the index.
+
+    The low bits of an entry are the record's number. The others are bits of its key, so that a search seldom has to
+    fetch a record only to find another key there.
+    """
     mask = np.uint64(len(index) - 1)
-    place = np.uint64(first) & mask
-    while index[place] >= 0:
-        record = records[np.uint64(index[place])]
-        if record["first"] == first and record["second"] == second:
-            break
+    place = (np.uint64(first) + (mix(np.uint64(group)) if by_group and group else np.uint64(0))) & mask
+    while index[place]:
+        found = index[place] & mask
+        if index[place] == _entry(mask, second, found):
+            record = records[found]
+            if (
+                record["first"] == first
+                and record["second"] == second
+                and (record["group"] == group or not by_group)
+            ):
+                return int(np.int64(found)), int(np.int64(place))
         place = (place + np.uint64(1)) & mask
-    return int(np.int64(place))
+    return NONE, int(np.int64(place))
 
 
 @scan
-def fill_index(index: Array, records: Array, count: int) -> None:
-    """Enter the first `count` records in an index whose length is a power of two. Of equal keys the last wins."""
-    for i in range(count):
-        index[place_of(index, records, records[i]["first"], records[i]["second"])] = i
+def _entry(mask: np.uint64, second: float, found: int) -> np.uint32:
+    return np.uint32(np.uint64(second) & ~mask | np.uint64(found))
 
 
 @scan
-def find_predictions(index: Array, records: Array, keys: Array, found: Array) -> None:
-    """Mark the keys, a row each, that are those of predictions."""
-    for i in range(len(keys)):
-        record = -1 if np.isnan(keys[i, 0]) else index[place_of(index, records, keys[i, 0], keys[i, 1])]
-        if record >= 0 and records[record]["slot"] != NO_SLOT:
-            found[i] = True
+def enter(index: Array, records: Array, found: int, by_group: bool) -> int:
+    """Make a record the newest of its key in an index, and return the one that was."""
+    record = records[found]
+    earlier, place = find(index, records, record["first"], record["second"], record["group"], by_group)
+    index[place] = _entry(np.uint64(len(index) - 1), record["second"], found)
+    return earlier
 
 
 @scan
-def settle(book: Any, record: Any, label: float) -> None:
+def fill_indexes(tables: Tables) -> None:
+    """Enter all records in empty indexes."""
+    records, grouped = tables.records, tables.rules[0]["grouped"]
+    for found in range(NONE + 1, tables.counters[0, 0]["records"]):
+        if records[found]["closed"] != ANONYMOUS:
+            records[found]["earlier"] = enter(tables.by_group, records, found, True)
+            if grouped:
+                tables.same_key[found] = enter(tables.by_key, records, found, False)
+
+
+@scan
+def link(part: Any, slots: Array, slot: int) -> None:
+    """Add a slot to the end of its part's list."""
+    slots[part["newest_slot"]]["next"], slots[slot]["next"], part["newest_slot"] = slot, NONE, slot
+    if part["oldest_slot"] == NONE:
+        part["oldest_slot"] = slot
+
+
+@scan
+def link_all(parts: Array, slots: Array) -> None:
+    for number in range(len(parts)):
+        parts[number, 0]["oldest_slot"] = parts[number, 0]["newest_slot"] = NONE
+    for slot in range(NONE + 1, len(slots)):
+        if slots[slot]["part"] != NO_PART:
+            link(parts[slots[slot]["part"], 0], slots, slot)
+
+
+@scan
+def part_of(groups: Array, parts: Array, group: int, version: int) -> int:
+    number = groups[group, 0]["newest_part"] - 1
+    while number != NO_PART and parts[number, 0]["version"] != version:
+        number = parts[number, 0]["earlier_part"] - 1
+    return int(number)
+
+
+@scan
+def is_remembered(counters: Any, record: Any) -> bool:
+    """Whether a record still counts. The others only await compaction.
+
+    A label that named no group is remembered after its release, for the other groups that may predict its id.
+    """
+    if record["slot"] != NO_SLOT:
+        return bool(record["closed"] == 0 or record["closed"] > max(counters["settled"] - REMEMBERED, 0))
+    recent = record["group"] == ANY_GROUP and record["closed"] > counters["released"] - REMEMBERED
+    return bool(record["closed"] == 0 or recent)
+
+
+@scan
+def mark_remembered(counters: Array, records: Array, kept: Array) -> None:
+    for found in range(len(kept)):
+        kept[found] |= is_remembered(counters[0, 0], records[found])
+
+
+@scan
+def settle(counters: Any, part: Any, record: Any, label: float) -> None:
     """Close a prediction, with NaN for its label if it expired."""
-    book["settled"] += 1
-    book["pending"] -= 1
-    record["closed"], record["label"] = book["settled"], label
+    counters["settled"] += 1
+    part["pending"] -= 1
+    record["closed"], record["label"] = counters["settled"], label
 
 
 @scan
-def release(book: Any, record: Any) -> None:
+def release(counters: Any, group: Any, record: Any) -> None:
     """Close a label that was waiting."""
-    book["released"] += 1
-    book["waiting"] -= 1
-    record["closed"] = book["released"]
+    counters["released"] += 1
+    counters["waiting"] -= 1
+    group["waiting"] -= 1
+    record["closed"] = counters["released"]
 
 
 @scan
-def tick(book: Any, records: Array, slots: Array, stamp: float) -> None:
+def advance(rules: Any, counters: Any, part: Any, records: Array, slots: Array, stamp: float) -> None:
     """Move on to a prediction's time. It takes a second row to confirm a leap, so one wrong time does no harm."""
-    now, latest = book["stamp"] if stamp - book["stamp"] > _LEAP else stamp, max(stamp, book["stamp"])
-    book["stamp"] = stamp
-    expire(book, records, slots, now, latest)
+    now, latest = part["stamp"] if stamp - part["stamp"] > _LEAP else stamp, max(stamp, part["stamp"])
+    part["stamp"] = stamp
+    expire(counters, part, records, slots, rules["max_pending"], rules["max_age"], now, latest)
 
 
 @scan
-def expire(book: Any, records: Array, slots: Array, now: float, latest: float) -> None:
-    """Give up the oldest pending predictions while they are too old or too many.
+def expire(
+    counters: Any,
+    part: Any,
+    records: Array,
+    slots: Array,
+    most: int,
+    max_age: float,
+    now: float,
+    latest: float,
+) -> None:
+    """Give up a part's oldest pending predictions while they are more than `most`, or too old.
 
     One that has no time, or one far ahead of the `latest`, counts from `now`.
     """
-    while book["oldest_slot"] < book["slots"]:
-        oldest = slots[book["oldest_slot"]]
-        if oldest["record"] >= 0 and records[oldest["record"]]["closed"] == 0:
-            if np.isnan(oldest["stamp"]) or oldest["stamp"] - latest > book["max_age"]:
-                oldest["stamp"] = now
-            if not (book["pending"] > book["max_pending"] or now - oldest["stamp"] > book["max_age"]):
+    while part["oldest_slot"] != NONE:
+        oldest = slots[part["oldest_slot"]]
+        if records[oldest["record"]]["closed"] == 0:
+            stamp = part["restamped"] if part["restamped_row"] == oldest["row"] else oldest["stamp"]
+            if np.isnan(stamp) or stamp - latest > max_age:
+                part["restamped_row"], part["restamped"], stamp = oldest["row"], now, now
+            if not (part["pending"] > most or now - stamp > max_age):
                 return
-            settle(book, records[oldest["record"]], np.nan)
-            book["expired"] += 1
-        book["oldest_slot"] += 1
-
-
-@scan
-def drop_orphan(book: Any, records: Array) -> None:
-    while records[book["oldest_waiting"]]["slot"] != NO_SLOT or records[book["oldest_waiting"]]["closed"]:
-        book["oldest_waiting"] += 1
-    release(book, records[book["oldest_waiting"]])
-    book["orphans"] += 1
+            settle(counters, part, records[oldest["record"]], np.nan)
+            part["expired"] += 1
+        part["oldest_slot"] = oldest["next"]

@@ -8,12 +8,15 @@ An issued set is a row of cells: two bounds, or a bit per class with 32 to a cel
 """
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, kernel, scan
 
 LOW, HIGH, SCALE = range(3)
 CLASSES_PER_CELL = 32
+THRESHOLD, ORIGIN, CELLS = range(3)
+"""The fields of an answer: its threshold, a code for the method and regime behind it, and the cells of its set."""
+OWN, BASELINE, SERVED_ALREADY = METHODS = (0, 1, 2)
+"""The sets that are watched for each row: the monitor's own, those frozen at calibration, and the logged ones."""
 
 
 def cell_count(classify: bool, classes: int) -> int:
@@ -93,21 +96,17 @@ def as_issued(fresh: Floats, is_label: Bools, slot: Ints, kept: Floats) -> Float
 
 
 @scan
-def write_set(fit: Floats, i: int, threshold: float, classify: bool, out: Floats, row: int, at: int) -> float:
-    """Write the set of event i to the cells from `out[row, at]` on, and return its size."""
+def write_set(fit: Floats, i: int, threshold: float, classify: bool, out: Floats, row: int, at: int) -> None:
+    """Write the set of event i to the cells from `out[row, at]` on."""
     if not classify:
-        out[row, at] = lower = fit[i, LOW] - threshold * fit[i, SCALE]
-        out[row, at + 1] = upper = fit[i, HIGH] + threshold * fit[i, SCALE]
-        return float(max(upper - lower, 0.0))
-    size = 0
+        out[row, at] = fit[i, LOW] - threshold * fit[i, SCALE]
+        out[row, at + 1] = fit[i, HIGH] + threshold * fit[i, SCALE]
+        return
     for first in range(0, fit.shape[1], CLASSES_PER_CELL):
         bits = 0
         for k in range(min(CLASSES_PER_CELL, fit.shape[1] - first)):
-            inside = int(fit[i, np.uint64(first + k)] <= threshold)
-            bits |= inside << k
-            size += inside
+            bits |= int(fit[i, np.uint64(first + k)] <= threshold) << k
         out[row, at + first // CLASSES_PER_CELL] = bits
-    return np.inf if threshold == np.inf else float(size)
 
 
 @scan
@@ -133,15 +132,15 @@ def size_of(sets: Floats, row: int, at: int, cells: int, classify: bool) -> floa
 
 
 @scan
-def unite(sets: Floats, row: int, at: int, other: Floats, other_row: int, start: int, classify: bool) -> None:
-    """Widen the set at `sets[row, at:]` until it holds the one at `other[other_row, start:]`."""
+def unite(sets: Floats, row: int, at: int, other: int, cells: int, classify: bool) -> None:
+    """Widen the set at `sets[row, at:]` until it holds the one at `sets[row, other:]`."""
     if classify:
-        for cell in range(other.shape[1] - start):
-            sets[row, at + cell] = int(sets[row, at + cell]) | int(other[other_row, start + cell])
-    elif other[other_row, start] <= other[other_row, start + 1]:
+        for cell in range(cells):
+            sets[row, at + cell] = int(sets[row, at + cell]) | int(sets[row, other + cell])
+    elif sets[row, other] <= sets[row, other + 1]:
         empty = sets[row, at] > sets[row, at + 1]
-        sets[row, at] = min(np.inf if empty else sets[row, at], other[other_row, start])
-        sets[row, at + 1] = max(-np.inf if empty else sets[row, at + 1], other[other_row, start + 1])
+        sets[row, at] = min(np.inf if empty else sets[row, at], sets[row, other])
+        sets[row, at + 1] = max(-np.inf if empty else sets[row, at + 1], sets[row, other + 1])
 
 
 @kernel
@@ -159,12 +158,12 @@ def members(sets: Floats, at: int) -> tuple[Array, Ints]:
     sizes, cells = np.zeros(len(sets), np.int64), sets.shape[1] - at
     for row in range(len(sets)):
         sizes[row] = 0 if np.isnan(sets[row, at]) else size_of(sets, row, at, cells, True)
-    listed, count = np.empty(sizes.sum(), np.uint32), 0
+    listed, count = np.empty(sizes.sum() + 1, np.uint32), 0
     for row in range(len(sets)):
         for cell in range(cells if sizes[row] else 0):
             bits = int(sets[row, at + cell])
-            while bits:
-                listed[count] = cell * CLASSES_PER_CELL + trailing_zeros(bits)
-                bits &= bits - 1
-                count += 1
-    return listed, sizes
+            for k in range(CLASSES_PER_CELL if bits else 0):
+                # Writing every class, and moving on only past members, spares a branch that cannot be predicted.
+                listed[count] = cell * CLASSES_PER_CELL + k
+                count += (bits >> k) & 1
+    return listed[:count], sizes

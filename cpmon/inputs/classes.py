@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from cpmon.engine.sets import CLASSES_PER_CELL, cell_count
 from cpmon.engine.state import Stateful
@@ -47,7 +48,7 @@ def _plain(name: str) -> str:
 class Classes(Stateful):
     """Class names in the order of the probabilities."""
 
-    state = ("names", "kind")
+    state = {"names": "names", "kind": "kind"}
 
     def __init__(self, names: Sequence[str], kind: str = "listed") -> None:
         """`kind` is listed, growing, or one of a lone probability's, where that is the second class's.
@@ -94,8 +95,20 @@ class Classes(Stateful):
     def cells(self) -> int:
         return cell_count(True, self.most)
 
-    def index(self, label: str | None) -> float:
-        """Return the label's class: NaN for null, and -1 for none of them."""
+    @property
+    def learns(self) -> bool:
+        """Whether a label can still add a class, or name one."""
+        return self.kind in ("growing", "open")
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        super().restore(saved)
+        self._exact, self._loose = {}, {}
+
+    def index(self, label: str | None, learn: bool = True) -> float:
+        """Return the label's class: NaN for null, and -1 for none of them.
+
+        Unless it may `learn`, a label that could change the classes raises `KeyError`.
+        """
         if len(self._exact) != len(self.names):
             self._exact = {name: place for place, name in enumerate(self.names)}
             self._loose = {_plain(name): place for name, place in reversed(self._exact.items())}
@@ -104,6 +117,15 @@ class Classes(Stateful):
         plain = _plain(label)
         if plain in self._loose or plain in NULLS:
             return self._loose.get(plain, NAN)
+        flag = (
+            self.kind not in ("listed", "growing")
+            and plain in _FLAGS
+            and _FLAGS.get(_plain(self.names[1]), 1)
+        )
+        if flag:
+            return _FLAGS[plain]
+        if self.learns and not learn:
+            raise KeyError(label)
         if self.kind == "growing":
             if len(self.names) == MAX_AUDITED_CLASSES:
                 raise InputError(
@@ -112,21 +134,19 @@ class Classes(Stateful):
             self._exact[label.strip()] = self._loose[plain] = len(self.names)
             self.names.append(label.strip())
             return len(self.names) - 1
-        if self.kind != "listed" and plain in _FLAGS and _FLAGS.get(_plain(self.names[1]), 1):
-            return _FLAGS[plain]
         if self.kind == "open":
             self.names[0], self.kind, self._exact = label.strip(), "binary", {}
             return 0
         return 0 if self.kind == "rest" else -1
 
-    def bits(self, text: str | None) -> list[float]:
+    def bits(self, text: str | None, learn: bool = True) -> list[float]:
         """Return a served set as cells."""
         names = names_in(text)
         if names is None:
             return [NAN] * self.cells
         cells = [0] * self.cells
         for name in names:
-            if (place := self.index(name)) >= 0:
+            if (place := self.index(name, learn)) >= 0:
                 cell, bit = divmod(int(place), CLASSES_PER_CELL)
                 cells[cell] |= 1 << bit
         return [float(cell) for cell in cells]

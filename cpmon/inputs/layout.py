@@ -17,7 +17,7 @@ from cpmon.engine.events import (
     KEY,
     KIND,
     LABEL,
-    LABEL_CHANCE,
+    LABEL_PROPENSITY,
     LABEL_TIME,
     LONE_LABEL,
     NO_LABEL,
@@ -29,14 +29,14 @@ from cpmon.engine.events import (
 )
 from cpmon.engine.jit import Floats
 from cpmon.engine.ledger import Shape
-from cpmon.engine.state import Stateful
+from cpmon.engine.sets import CELLS
+from cpmon.engine.state import Stateful, duplicate
 from cpmon.errors import CpmonError, InputError, PluginError
 from cpmon.inputs import cells
 from cpmon.inputs.cells import NAN, Cells
 from cpmon.inputs.classes import Classes
 from cpmon.inputs.columns import ID_SEPARATOR, Header, joined_id
 from cpmon.inputs.vocabulary import Vocabulary
-from cpmon.pipeline.audit import Scope
 
 if TYPE_CHECKING:
     from cpmon.plugin.kinds import Need, Schema
@@ -51,7 +51,7 @@ _OPTIONAL = {
     LABEL: "label",
     TIME: "timestamp",
     LABEL_TIME: "label_timestamp",
-    LABEL_CHANCE: "label_probability",
+    LABEL_PROPENSITY: "label_probability",
     VERSION: "model_version",
 }
 
@@ -59,7 +59,13 @@ _OPTIONAL = {
 class Layout(Stateful):
     """Reads frames into fields: arrays of shape (fields, rows) that `events.gather` turns into events."""
 
-    state = ("classes", "votes", "groups", "versions", "segments")
+    state = {
+        "classes": "classes",
+        "votes": "votes",
+        "groups": "groups",
+        "versions": "versions",
+        "segments": "segments",
+    }
 
     def __init__(
         self,
@@ -85,11 +91,12 @@ class Layout(Stateful):
         names = [need.name for need in needs] + ["segment"] * (config.segment is not None)
         self.indices = {name: place for place, name in enumerate(names, LOGGED + self.cells)}
 
+        self.block_widths = self.outputs, len(features), LOGGED + self.features_at - self.logged_at
+        """How many outputs, features and columns a block has."""
+
         self.derived = {field: need for field, need in enumerate(needs, self.needs_at) if need.derive}
 
         self.groups, self.versions, self.segments = Vocabulary(), Vocabulary(), Vocabulary()
-        self.routed = config.by is not None
-        """Whether rows may name a group or a version."""
 
     @property
     def categorical(self) -> list[bool]:
@@ -99,24 +106,16 @@ class Layout(Stateful):
         """Whether enough values have come to say if a feature is a number or a category."""
         return bool(self.votes[feature].sum() >= _VOTES)
 
-    def scope(self, watches_logged: bool) -> Scope:
-        classes = self.classes.most if self.classes else 0
-        segments = self.config.max_segments + 1 if self.config.segment else 0
-        return Scope(
-            classes, self.cells, segments, self.indices.get("segment", -1), self.forecasts, watches_logged
-        )
-
-    def code(self, field: int, text: str | None) -> float:
-        """Return the code of a group, version or segment."""
+    def code(self, field: int, text: str | None, learn: bool = True) -> float:
+        """Return the code of a group, version or segment. Unless it may `learn`, a new one raises `KeyError`."""
         if field >= VALUES:
-            return self.segments.code(text or "", self.config.max_segments)
+            return self.segments.code(text or "", self.config.max_segments, learn)
         if text is None or not text.strip():
             return 0
-        self.routed = True
         names, most = (
             (self.groups, self.config.max_groups) if field == GROUP else (self.versions, MAX_VERSIONS)
         )
-        if not (code := names.code(text, most)):
+        if not (code := names.code(text, most, learn)):
             column, remedy = (
                 (self.config.by, "raise max_groups")
                 if field == GROUP
@@ -127,14 +126,17 @@ class Layout(Stateful):
 
     def shape(self) -> Shape:
         limits = np.tile([-np.inf, np.inf, 1.0, 1.0], (self.width, 1))
-        limits[LABEL, :OPTIONAL], limits[LABEL_CHANCE, :OPTIONAL] = (-_LARGEST, _LARGEST), (0, 1)
+        limits[LABEL, :OPTIONAL], limits[LABEL_PROPENSITY, :OPTIONAL] = (-_LARGEST, _LARGEST), (0, 1)
         limits[VALUES : self.logged_at, :GIVEN] = (
             (-_ROUNDING, 1 + _ROUNDING, 0) if self.classes else (-_LARGEST, _LARGEST, 0)
         )
         limits[self.logged_at : self.needs_at, OPTIONAL] = self.forecasts
         for field, need in enumerate(self.needs, self.needs_at):
             limits[field] = need.low, need.high, need.optional, need.derive is None
-        return Shape(self.classes is not None, self.outputs, len(self.features), limits)
+        answers = len(self.config.alpha) * (CELLS + self.cells)
+        return Shape(
+            self.classes is not None, self.config.by is not None, len(self.features), limits, answers
+        )
 
     def reason(self, field: int) -> str:
         """Name the fault of a row whose field this is."""
@@ -152,7 +154,7 @@ class Layout(Stateful):
             NO_ROOM: "past_max_versions",
             IN_CALIBRATION: "repeats_calibration",
             LABEL: "bad_label",
-            LABEL_CHANCE: "bad_label_probability",
+            LABEL_PROPENSITY: "bad_label_probability",
         }.get(field, "bad_timestamp")
 
     def sources(self, header: Header) -> dict[int, str]:
@@ -215,7 +217,11 @@ class Layout(Stateful):
         header = Header(frame.columns, self.config)
         header.ids("it joins a label to its prediction")
         time = header.role("label_timestamp") or header.role("timestamp")
-        found = {LABEL_TIME: time, LABEL_CHANCE: header.role("label_probability"), GROUP: header.role("by")}
+        found = {
+            LABEL_TIME: time,
+            LABEL_PROPENSITY: header.role("label_probability"),
+            GROUP: header.role("by"),
+        }
         sources = {LABEL: header.require("label")} | {field: name for field, name in found.items() if name}
         fields = self._blank(frame, header, LONE_LABEL, set(sources), VALUES)
         self._fill(fields, frame, sources)
@@ -238,17 +244,23 @@ class Layout(Stateful):
         return fields
 
     def _fill(self, fields: Floats, frame: pl.DataFrame, sources: Mapping[int, str]) -> None:
-        """Read the columns. If one is refused, the names that these rows brought are forgotten."""
-        lists = [each.names for each in (self.groups, self.versions, self.segments, self.classes) if each]
-        known, votes = [len(names) for names in lists], self.votes.copy()
-        try:
-            for field, name in sources.items():
-                _put(fields, field, self._cells(field, frame[name]))
-        except InputError:
+        for field, name in sources.items():
+            _put(fields, field, self._cells(field, frame[name]))
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Return a function that forgets the names and votes that rows bring from now on."""
+        vocabularies, votes = (self.groups, self.versions, self.segments), self.votes.copy()
+        known = [len(each.names) for each in vocabularies]
+        classes = duplicate(self.classes.export()) if self.classes and self.classes.learns else None
+
+        def roll_back() -> None:
             self.votes = votes
-            for names, count in zip(lists, known, strict=True):
-                del names[count:]
-            raise
+            for vocabulary, count in zip(vocabularies, known, strict=True):
+                vocabulary.truncate(count)
+            if self.classes and classes:
+                self.classes.restore(classes)
+
+        return roll_back
 
     def is_named(self, field: int) -> bool:
         return field in (GROUP, VERSION) or self.segment_at <= field < self.features_at
@@ -304,10 +316,6 @@ class Layout(Stateful):
             except Exception as error:
                 raise PluginError(f"computing {need.name!r} from the rows failed: {error!r}") from error
         return derived
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        super().restore(saved)
-        self.routed |= bool(self.versions.names)
 
 
 def _put(fields: Floats, field: int, read: Cells) -> None:

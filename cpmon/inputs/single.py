@@ -1,6 +1,7 @@
 """Reads one clean row without building a frame, which would take longer than all else that a prediction does.
 
-Whatever is unusual raises one of `UNUSUAL`, and the caller then hands the row to `Layout`.
+Whatever is unusual raises one of `UNUSUAL`, and the caller then hands the row to `Layout`. That includes a
+new group, version, segment or class, so reading here never changes the monitor.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,7 +20,7 @@ from cpmon.inputs.nested import parsed
 from cpmon.inputs.rows import reshapes
 from cpmon.inputs.tables import as_text
 
-UNUSUAL = (TypeError, ValueError, OverflowError, AttributeError)
+UNUSUAL = (KeyError, TypeError, ValueError, OverflowError, AttributeError)
 _NUMBERS = (float, int, np.floating, np.integer)
 
 
@@ -62,7 +63,7 @@ class SingleRows:
         self._blank = [PREDICTION, 0.0] + [NAN] * (layout.width - KEY)
         self._label_blank = [LONE_LABEL, *self._blank[1:]]
         classes = layout.classes
-        self._label = _number if classes is None else lambda value: classes.index(as_text(value))
+        self._label = _number if classes is None else lambda value: classes.index(as_text(value), learn=False)
         self._id: Callable[[Mapping[str, Any]], Any] | None = None
         self._set: str | None = None
         self._binary = False
@@ -78,7 +79,9 @@ class SingleRows:
         if self._binary:
             event[VALUES] = 1 - event[VALUES + 1]
         if self._set is not None and (layout := self._layout).classes:
-            event[layout.logged_at : layout.needs_at] = layout.classes.bits(as_text(row[self._set]))
+            event[layout.logged_at : layout.needs_at] = layout.classes.bits(
+                as_text(row[self._set]), learn=False
+            )
         name = None if self._id is None else self._id(row)
         event[KEY], event[KEY + 1] = _key(name)
         return name, event
@@ -105,7 +108,7 @@ class SingleRows:
     def _reader(self, field: int) -> Callable[[Any], float]:
         layout = self._layout
         if layout.is_named(field):
-            return lambda value: layout.code(field, as_text(value))
+            return lambda value: layout.code(field, as_text(value), learn=False)
         if field >= layout.features_at:
             numbers, others = layout.votes[field - layout.features_at]
             settled = layout.settled(field - layout.features_at)

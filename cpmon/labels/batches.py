@@ -8,24 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from cpmon.engine.block import CHANCE, ISSUED_AT, Block
-from cpmon.engine.jit import Array, Bools, Floats, Ints, scan
+from cpmon.engine.block import ISSUED_AT, Block
+from cpmon.engine.jit import Array, Bools, Direct, Floats, Ints, scan
 from cpmon.engine.keys import uniform, uniforms
-from cpmon.engine.picking import NO_EVIDENCE
+from cpmon.engine.state import Stateful
+from cpmon.labels.selection_bias import UNREPRESENTATIVE
 
-LESSONS = 50
+TRAINED_ON = 50
 """About this many labels of a batch are learned from."""
-LESSON, WITNESS = 1, 2
-"""The uses of an event: scores and methods see lessons, and the detector sees only witnesses."""
 BATCHES = 20
 """A default warm-up spans this many timestamps."""
 _LARGEST = 10_000
 """A larger batch is thinned as if it had this size, so that a constant timestamp does not stop all learning."""
-FEW, _UNKNOWN, _WORTH_OF_FEW = 5, 0.2, 30
-"""Below so many batches, likeness cannot be measured: it is assumed, and so is a batch's worth in rows."""
+FEW, _UNKNOWN, _SIZE_OF_FEW = 5, 0.2, 30
+"""Below so many batches, likeness cannot be measured: it is assumed, and so is a batch's effective size."""
 _SEED = 0xBA7C4
 
-RUN = np.dtype([("time", "f8"), ("length", "i8"), ("previous", "i8")])
+_RUN = np.dtype([("time", "f8"), ("length", "i8"), ("previous", "i8")])
 """The rows in a run of one timestamp. There is one record for predictions, and one for labels."""
 
 
@@ -56,13 +55,8 @@ def effective_size(block: Block, alike: float | None) -> int:
     """Return how many independent rows these are worth."""
     size = sizes(block)[1]
     if alike is None:
-        return min(len(block), _WORTH_OF_FEW * len(size))
+        return min(len(block), _SIZE_OF_FEW * len(size))
     return round(len(block) / (1 + alike * (int(size @ size) / len(block) - 1)))
-
-
-def witnesses(alike: float | None) -> float:
-    """Return how many rows of a batch are about as good as independent."""
-    return 1 / max(_UNKNOWN if alike is None else alike, 1 / _LARGEST)
 
 
 def in_time(block: Block, score: Floats, seed: int) -> Block:
@@ -76,9 +70,7 @@ def in_time(block: Block, score: Floats, seed: int) -> Block:
         return block
     if (order[1:] > order[:-1]).all():
         return block
-    rows = block.take(order)
-    rows.row = block.row
-    return rows
+    return block.take(order).replace(row=block.row)
 
 
 def _is_sorted(values: Floats) -> bool:
@@ -93,7 +85,7 @@ def _is_sorted(values: Floats) -> bool:
 def sample(block: Block, seed: int) -> Block:
     """Thin calibration rows as live labels are thinned, but leave about 1,000."""
     batch, size = sizes(block)
-    kept = max(LESSONS, 1000 / len(size))
+    kept = max(TRAINED_ON, 1000 / len(size))
     return block if size.max() <= kept else block.take(uniforms(seed ^ _SEED, block.row) * size[batch] < kept)
 
 
@@ -106,20 +98,49 @@ def _size(run: Any, time: float) -> int:
 
 
 @scan
-def draw(
-    runs: Array, seed: int, witnesses: float, is_label: Bools, row: Ints, columns: Floats, uses: Array
-) -> int:
-    """Write what each event is used for: as `WITNESS` too, as a `LESSON`, or 0 for neither. Returns the least use.
-
-    Every prediction is at least a lesson, since it needs a set.
-    """
-    least = WITNESS
+def _draw(
+    runs: Array,
+    seed: int,
+    detected: float,
+    row: Ints,
+    label: Floats,
+    columns: Floats,
+    tags: Array,
+    masks: Bools,
+) -> tuple[bool, bool]:
+    all_train = all_detect = True
     for i in range(len(row)):
-        size = _size(runs[int(is_label[i])], columns[i, ISSUED_AT])
+        is_label = not np.isnan(label[i])
+        size = _size(runs[int(is_label)], columns[i, ISSUED_AT])
         place = uniform(seed ^ _SEED, row[i]) * size if size > 1 else 0.0
-        if is_label[i] and place >= LESSONS:
-            uses[i] = 0
-        else:
-            uses[i] = LESSON if place >= witnesses or columns[i, CHANCE] == NO_EVIDENCE else WITNESS
-        least = min(least, uses[i])
-    return least
+        masks[0, i] = trains = not is_label or place < TRAINED_ON
+        masks[1, i] = detects = trains and place < detected and tags[i]["bias"] != UNREPRESENTATIVE
+        all_train, all_detect = all_train and trains, all_detect and detects
+    return all_train, all_detect
+
+
+_DRAW = Direct(_draw)
+
+
+class BatchSampler(Stateful):
+    """Picks the events of each batch that a policy's plugins learn from, and the fewer that a detector sees."""
+
+    state = {"runs": "_runs", "detected": "_detected"}
+
+    def __init__(self, seed: int, thins: bool) -> None:
+        """Unless it `thins`, as for a pinned method, all labels are learned from."""
+        self._seed, self._thins, self._runs, self._detected = seed, thins, np.zeros(2, _RUN), 1.0
+
+    def calibrate(self, alike: float | None) -> None:
+        """A detector sees as many rows of a batch as are about as good as independent."""
+        self._detected = 1 / max(_UNKNOWN if alike is None else alike, 1 / _LARGEST)
+
+    def run(self, block: Block) -> tuple[Block, Bools | None]:
+        """Return the events to learn from, among them every prediction, and the detector's mask or None for all."""
+        masks = np.empty((2, len(block.slot)), np.bool_)
+        all_train, all_detect = _DRAW.call(
+            self._runs, self._seed, self._detected, block.row, block.label, block.columns, block.tags, masks
+        )
+        if self._thins and not all_train:
+            return block.take(masks[0]), masks[1, masks[0]]
+        return block, None if all_detect else masks[1]

@@ -1,211 +1,200 @@
-"""Runs a calibrated monitor's plugins over a block: scores, regime, candidates and guard."""
+"""Runs the plugins of one calibration over a block: scores, regime, candidates and guard."""
 
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
 from cpmon.engine.block import Block
-from cpmon.engine.jit import Array, Bools, Floats, Ints
+from cpmon.engine.jit import Array, Bools, Direct, Floats, Ints, read_only, scan
 from cpmon.engine.sets import as_issued
-from cpmon.engine.sieve import ARRIVES, MATURES, SAMPLED
 from cpmon.engine.state import Stateful
 from cpmon.errors import guarded
 from cpmon.labels import batches
-from cpmon.pipeline.audit import NO_FORECAST, Forecast
+from cpmon.pipeline.candidate import Candidate, Issue
 from cpmon.pipeline.guard import Guard
-from cpmon.pipeline.selection import Selector
+from cpmon.pipeline.issuing import Forecast
+from cpmon.pipeline.scorer import Scorer
+from cpmon.pipeline.selection import Change, Selector
 from cpmon.pipeline.slices import PerClass, PerSegment
-from cpmon.pipeline.stages import Candidate, Scorer
 from cpmon.plugin.kinds import Guarantee, Plugin, Score, Setup
-from cpmon.plugin.recipe import Blend, Part, Recipe
+from cpmon.plugin.recipe import CandidateSpec, PluginSpec, Recipe
 
-_FIRST, _NONE = np.zeros(1, np.int64), np.full(1, -1)
-SMALL = 32
-"""A block of at most this many events counts as single events."""
+_FIRST, _NONE = read_only(np.zeros(1, np.int64)), read_only(np.full(1, -1))
+_FEW = 32
+"""Candidates that idle put off blocks of at most this many events. RENT_IDLE."""
 _CANDIDATES = {"pool": Candidate, "segment": PerSegment, "class": PerClass}
 
+Scored = list[tuple[Floats, Floats]]
+"""The fits and scores of a block, by each scorer."""
 
-def lessons(block: Block, roles: Array, since: int, patient: bool) -> Block:
-    """Return the predictions, and the labels to learn from: as they arrive or, if `patient`, as they mature."""
-    kept = block.row >= since
-    if len(roles):
-        kept &= (roles & SAMPLED > 0) & (roles & (MATURES if patient else ARRIVES) > 0)
-    return block if kept.all() else block.take(kept)
+
+@scan
+def _training_mask(row: Ints, tags: Array, since: int, mask: Bools) -> bool:
+    """Mark the predictions, and the labels that teach this calibration. Returns whether those are all events."""
+    whole = True
+    for i in range(len(row)):
+        mask[i] = tags[i]["teaches"] and row[i] >= since
+        whole &= mask[i]
+    return whole
+
+
+_TRAINING_MASK = Direct(_training_mask)
 
 
 class Forecaster(Stateful):
-    """All that is learned from one calibration on. Its pending columns are saved apart, in `pending`."""
+    """All that is learned from one calibration on."""
 
-    state = (
-        "scorers",
-        "candidates",
-        "selector",
-        "guard",
-        "baseline",
-        "since",
-        "worth",
-        "few_batches",
-        "witnesses",
-        "runs",
-    )
+    state = {
+        "scorers": "scorers",
+        "candidates": "candidates",
+        "selector": "selector",
+        "guard": "guard",
+        "batches": "_batches",
+        "baseline": "baseline",
+        "since": "since",
+        "few_batches": "few_batches",
+    }
 
-    def __init__(self, recipe: Recipe, setup: Setup, per: str) -> None:
-        self.pending, self._setup = setup.pending, setup
+    def __init__(self, recipe: Recipe, setup: Setup, per: str, changes: list[Change]) -> None:
+        self._setup = setup
         self.scorers: list[Scorer] = []
         """The fixed score, and then those of the candidates."""
         self._scorer(recipe.fixed)
-        self._lanes = [self._scorer(blend.score) for blend in recipe.blends]
+        self._scorer_of = [self._scorer(spec.score) for spec in recipe.candidates]
         self.candidates = [
-            _CANDIDATES[per](blend, replace(setup, owner=f"candidate {place}"))
-            for place, blend in enumerate(recipe.blends)
+            _CANDIDATES[per](spec, replace(setup, owner=f"{setup.owner}/candidate {place}"))
+            for place, spec in enumerate(recipe.candidates)
         ]
-        self.selector = recipe.detector and Selector(recipe.detector, recipe, setup)
-        ceiling = max(self.scorers[lane].plugin.ceiling for lane in self._lanes)
+        self.selector = Selector(recipe, setup, changes) if recipe.detectors else None
+        ceiling = max(self.scorers[place].plugin.ceiling for place in self._scorer_of)
         self.guard = Guard(setup, ceiling) if recipe.policy else None
-        self._leader = 0
-        self._backlog: list[tuple[Block, list[tuple[Floats, Floats]]]] = []
-        self.reliable = all(plugin.reliable for plugin in self.plugins())
+        self._batches = batches.BatchSampler(setup.seed, thins=self.guard is not None)
+        # The guard judges a label by the fit that its set was made from, which may not be its scorer's.
+        shifted = per == "class" or any(candidate.class_thresholds for candidate in self.candidates)
         self._fits = None
-        if self.guard and (per == "class" or len(set(self._lanes)) > 1):
+        if self.guard and (shifted or len(set(self._scorer_of)) > 1):
             self._fits = setup.column("picked fit", len(setup.classes) or 3)
 
+        self._idle = [place for place, spec in enumerate(recipe.candidates) if spec.idles]
+        self._busy = [place for place, spec in enumerate(recipe.candidates) if not spec.idles]
+        self._leader = 0
+        self._backlog: list[tuple[Block, Scored]] = []
+        """Blocks that the idle candidates, but for the leader, have yet to take. See `catch_up`."""
+
         self.baseline = np.full(1, np.inf)
+        """The threshold of the fixed score on the calibration rows."""
         self.since = 0
         """The first prediction of this calibration. Labels of earlier ones teach nothing."""
-        self.worth = 0
-        """How many independent rows the calibration set is worth."""
         self.few_batches = False
-        self.witnesses, self.runs = 1.0, np.zeros(2, batches.RUN)
 
-    def _scorer(self, part: Part[Score]) -> int:
+    def _scorer(self, spec: PluginSpec[Score]) -> int:
         """Return the place of this score, which all who use it share."""
-        if all(scorer.part != part for scorer in self.scorers):
-            self.scorers.append(Scorer(part, replace(self._setup, owner=f"score {len(self.scorers)}")))
-        return [scorer.part for scorer in self.scorers].index(part)
+        if all(scorer.spec != spec for scorer in self.scorers):
+            owner = f"{self._setup.owner}/score {len(self.scorers)}"
+            self.scorers.append(Scorer(spec, replace(self._setup, owner=owner)))
+        return [scorer.spec for scorer in self.scorers].index(spec)
 
-    def calibrate(self, block: Block, since: int) -> None:
-        """Calibrate every plugin on labelled rows, for the predictions from row `since` on."""
+    def calibrate(self, block: Block, since: int) -> int:
+        """Calibrate every plugin, for the predictions from row `since` on. Returns the rows' effective size."""
         fixed = self.scorers[0].calibrate(block)
         if missed := int((len(block) + 1) * Fraction(repr(self._setup.alpha))):
             self.baseline[0] = np.partition(fixed, -missed)[-missed]
         alike = batches.correlation(block, fixed)
-        self.since, self.worth, self.witnesses = (
-            since,
-            batches.effective_size(block, alike),
-            batches.witnesses(alike),
-        )
-
-        rows, self.few_batches = block, alike is None
+        self.since, self.few_batches, rows = since, alike is None, block
+        self._batches.calibrate(alike)
         if self.guard:
             rows = batches.sample(batches.in_time(block, fixed, self._setup.seed), self._setup.seed)
-        scores = [
-            fixed if rows is block and lane == 0 else scorer.calibrate(rows)
-            for lane, scorer in enumerate(self.scorers)
-        ]
-        for candidate, lane in zip(self.candidates, self._lanes, strict=True):
-            candidate.calibrate(rows, scores[lane])
-        if self.selector:
-            self.selector.rows, detector = since, self.selector.detector
-            guarded(detector.name, detector.calibrate, rows, scores[0])
+        scores = [fixed if rows is block else self.scorers[0].calibrate(rows)]
+        scores += [scorer.calibrate(rows) for scorer in self.scorers[1:]]
+        for candidate, place in zip(self.candidates, self._scorer_of, strict=True):
+            candidate.calibrate(rows, scores[place])
+        for detection in self.selector.detections if self.selector else ():
+            guarded(detection.plugin.name, detection.plugin.calibrate, rows, scores[0])
+        return batches.effective_size(block, alike)
 
-    def run(self, block: Block, roles: Array) -> Forecast:
-        """A pinned method learns from each label as it arrives, as in its paper. A policy waits and samples."""
-        if self.since or len(roles):
-            block = lessons(block, roles, self.since, patient=self.guard is not None)
-        witnesses = None
+    def run(self, block: Block, all_teach: bool) -> tuple[Forecast, ...]:
+        """Learn from the labels that teach, and return the forecast for the predictions, if any events are left."""
+        if self.since or not all_teach:
+            mask = np.empty(len(block.slot), np.bool_)
+            block = (
+                block if _TRAINING_MASK.call(block.row, block.tags, self.since, mask) else block.take(mask)
+            )
+        detected = None
         if self.selector:
-            block, witnesses = self._sampled(block)
+            block, detected = self._batches.run(block)
         if not len(block.slot):
-            return NO_FORECAST
+            return ()
 
-        fixed = self.scorers[0].run(block)
-        scored = (
-            [fixed] if len(self.scorers) == 1 else [fixed, *(each.run(block) for each in self.scorers[1:])]
-        )
+        scored = [fixed := self.scorers[0].run(block)]
+        for scorer in self.scorers[1:]:
+            scored.append(scorer.run(block))
         regime, picks, mixed = _NONE, _FIRST, False
         if self.selector:
-            regime, picks, mixed = self.selector.run(block, fixed[1], witnesses)
+            regime, picks, mixed = self.selector.run(block, fixed[1], detected)
         if self.guard is None:
             fit, score = scored[-1]
             fit, threshold, pooled = self.candidates[0].run(block, fit, score, None)
         else:
             fit, threshold, pooled = self._picked(block, scored, picks, mixed)
+            if self._fits is not None:
+                fit = read_only(as_issued(fit, block.is_label, block.slot, self._fits.values))
             threshold = self.guard.widen(block, fit, threshold)
-        method = picks if pooled is None else picks + len(self.candidates) * pooled
-        return Forecast(block.is_label, fit, threshold, method, regime, fixed[0], self.baseline)
+        method = picks if pooled is None else read_only(picks + len(self.candidates) * pooled)
+        return (
+            (block.is_label, block.slot, block.tags, fit, threshold, method, regime, fixed[0], self.baseline),
+        )
 
-    def _sampled(self, block: Block) -> tuple[Block, Bools | None]:
-        """Thin the labels of large batches, and return which of the events left are the detector's."""
-        uses, events = np.empty(len(block.slot), np.int8), (block.is_label, block.row, block.columns)
-        least = batches.draw(self.runs, self._setup.seed, self.witnesses, *events, uses)
-        if self.guard and not least:
-            block, uses = block.take(uses > 0), uses[uses > 0]
-        return block, None if least == batches.WITNESS else uses == batches.WITNESS
-
-    def _picked(
-        self, block: Block, scored: list[tuple[Floats, Floats]], picks: Ints, mixed: bool
-    ) -> tuple[Floats, Floats, Bools | None]:
+    def _picked(self, block: Block, scored: Scored, picks: Ints, mixed: bool) -> Issue:
         """Run every candidate, and return each event's fit and threshold from the one that was picked."""
-        first = picks.item(0)
-        lags = not mixed and len(picks) <= SMALL and self.reliable
-        if not lags or first != self._leader:
+        first, puts_off = picks.item(0), not mixed and len(picks) <= _FEW
+        if not puts_off or first != self._leader:
             self.catch_up()
-        if lags:
+        if puts_off:
             self._leader = first
             self._backlog.append((block, scored))
-            fit, threshold, pooled = self.candidates[first].run(block, *scored[self._lanes[first]], None)
-        else:
-            wanted = [picks == place for place in range(len(self.candidates))]
-            issues = [
-                candidate.run(block, *scored[lane], rows)
-                for candidate, lane, rows in zip(self.candidates, self._lanes, wanted, strict=True)
-            ]
-            fit, threshold, pooled = issues[first]
-            for rows, (own_fit, own_threshold, own_pooled) in (
-                zip(wanted, issues, strict=True) if mixed else ()
-            ):
-                threshold = np.where(rows, own_threshold, threshold)
-                fit = fit if own_fit is fit else np.where(rows[:, None], own_fit, fit)
-                pooled = None if pooled is None or own_pooled is None else np.where(rows, own_pooled, pooled)
-        if self._fits is not None:
-            fit = as_issued(fit, block.is_label, block.slot, self._fits.values)
+            for place in self._busy:
+                if place != first:
+                    self.candidates[place].run(block, *scored[self._scorer_of[place]], None)
+            return self.candidates[first].run(block, *scored[self._scorer_of[first]], None)
+
+        wanted = [picks == place for place in range(len(self.candidates))]
+        issues = [
+            candidate.run(block, *scored[place], rows)
+            for candidate, place, rows in zip(self.candidates, self._scorer_of, wanted, strict=True)
+        ]
+        fit, threshold, pooled = issues[first]
+        for rows, (own_fit, own_threshold, own_pooled) in zip(wanted, issues, strict=True) if mixed else ():
+            threshold = np.where(rows, own_threshold, threshold)
+            fit = fit if own_fit is fit else read_only(np.where(rows[:, None], own_fit, fit))
+            pooled = None if pooled is None or own_pooled is None else np.where(rows, own_pooled, pooled)
         return fit, threshold, pooled
 
     def catch_up(self) -> None:
-        """Give the candidates that were not picked the small blocks that they have missed, as one."""
-        if not self._backlog:
-            return
-        (blocks, scored), self._backlog = zip(*self._backlog, strict=True), []
-        block = Block.join(blocks)
-        for lane in set(self._lanes):
-            fit, score = map(np.concatenate, zip(*(each[lane] for each in scored), strict=True))
-            for place, candidate in enumerate(self.candidates):
-                if place != self._leader and self._lanes[place] == lane:
-                    candidate.run(block, fit, score, np.zeros(len(block), np.bool_))
-
-    def export(self) -> dict[str, Any]:
-        self.catch_up()
-        return super().export()
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        super().restore(saved)
+        """Give the idle candidates the blocks that they have put off, as one. Do this before slots move or a save."""
+        behind = [place for place in self._idle if place != self._leader]
+        if self._backlog and behind:
+            blocks, scored = zip(*self._backlog, strict=True)
+            block, joined = Block.join(blocks), {}
+            for place in behind:
+                if (scorer := self._scorer_of[place]) not in joined:
+                    arrays = zip(*(each[scorer] for each in scored), strict=True)
+                    joined[scorer] = [read_only(np.concatenate(pieces)) for pieces in arrays]
+                fit, score = joined[scorer]
+                self.candidates[place].run(block, fit, score, np.zeros(len(block), np.bool_))
         self._backlog = []
 
     def active(self) -> Candidate:
         """Return the candidate that was picked last."""
         return self.candidates[self.selector.pick if self.selector else 0]
 
+    def detectors(self) -> list[Plugin]:
+        return [detection.plugin for detection in self.selector.detections] if self.selector else []
+
     def plugins(self) -> list[Plugin]:
-        self.catch_up()
         methods = [plugin for candidate in self.candidates for plugin in candidate.plugins]
-        others = (
-            [plugin for plugin in (self.selector.detector, self.selector.policy) if plugin]
-            if self.selector
-            else []
-        )
-        return [*(scorer.plugin for scorer in self.scorers), *methods, *others]
+        policy = [self.selector.policy] if self.selector and self.selector.policy else []
+        return [*(scorer.plugin for scorer in self.scorers), *methods, *self.detectors(), *policy]
 
     def promise(self) -> Guarantee:
         policy = self.selector and self.selector.policy
@@ -213,19 +202,18 @@ class Forecaster(Stateful):
 
 
 class WarmUp(Stateful):
-    """Stands in until the first labels have calibrated a monitor: split conformal on those that have come."""
+    """Stands in until the first labels have calibrated a pipeline: split conformal on those that have matured."""
 
-    state = ("candidate",)
-    method, reliable = "split", False
+    state = {"candidate": "candidate"}
+    method = "split"
 
     def __init__(self, recipe: Recipe, setup: Setup, most: int) -> None:
-        self.pending = setup.pending
         self._scorer = Scorer(recipe.fixed, setup)
-        self.candidate = Candidate(Blend(self.method, recipe.fixed, (), most), setup)
+        self.candidate = Candidate(CandidateSpec(self.method, recipe.fixed, (), most), setup)
 
-    def run(self, block: Block, roles: Array) -> Forecast:
-        block = lessons(block, roles, 0, patient=True)
+    def run(self, block: Block) -> tuple[Forecast, ...]:
+        block = block.take(~block.is_label | block.tags["matured"])
         if not len(block):
-            return NO_FORECAST
+            return ()
         fit, threshold, _ = self.candidate.run(block, *self._scorer.run(block), None)
-        return Forecast(block.is_label, fit, threshold, _NONE, _NONE, fit, threshold)
+        return ((block.is_label, block.slot, block.tags, fit, threshold, _NONE, _NONE, fit, threshold),)

@@ -35,7 +35,7 @@ class Guard(Stateful):
     the score's `ceiling`, which is lifted for as long as sets that wide miss more than alpha.
     """
 
-    state = ("account",)
+    state = {"account": "account"}
 
     def __init__(self, setup: Setup, ceiling: float = np.inf) -> None:
         self.account = np.zeros(1, _ACCOUNT)

@@ -1,16 +1,15 @@
-"""Single events on their way into the engine."""
+"""Single events on their way in. Labels wait here, and enter with the next prediction as one block."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 
 from cpmon.engine.jit import Floats
-from cpmon.errors import PluginError
-from cpmon.pipeline.fleet import Fed
+from cpmon.pipeline.transaction import Transaction
 
 LENGTH = 16
-"""So many labels can wait. They enter with the next call of any other kind, as one block with its events."""
+"""So many labels can wait."""
 
 
 class Queue:
@@ -18,47 +17,38 @@ class Queue:
 
     def __init__(self, width: int) -> None:
         self._table = np.empty((LENGTH + 2, width))
-        self._views = {count: self._table[:count] for count in (1, 2, 3)}
+        self._views = [self._table[:count] for count in range(LENGTH + 3)]
         self._pack, self._bytes, self._stride = (
             struct.Struct(f"{width}d").pack_into,
             self._table.data,
             8 * width,
         )
         self.count = 0
+        """How many labels wait."""
         self.suspect = False
-        """Whether a plugin has failed on a block that held the waiting labels."""
+        """Whether a call that held the waiting labels has failed."""
 
-    def put(self, label: list[float]) -> bool:
-        """Add a label, and return whether the queue is full."""
+    def put(self, label: list[float]) -> None:
         self._pack(self._bytes, self.count * self._stride, *label)
         self.count += 1
-        return self.count >= LENGTH
 
-    def send(self, enter: Callable[[Floats], Fed], *events: list[float]) -> Fed:
-        """Enter the waiting labels and then these events. If that fails, the labels go on waiting."""
-        waiting = count = self.count
-        for event in events:
+    def empty(self, transaction: Transaction, more: Sequence[list[float]]) -> Floats:
+        """Return the waiting labels, and then more events. If the call fails, the labels go on waiting."""
+        count = self.count
+        if count:
+            transaction.undo.append((self._put_back, count))
+            self.count, self.suspect = 0, False
+        for event in more:
             self._pack(self._bytes, count * self._stride, *event)
             count += 1
-        self.count = 0
-        try:
-            return enter(self._views[count] if count <= 3 else self._table[:count])
-        except Warning:
-            raise
-        except BaseException:
-            self.count, self.suspect = waiting, waiting > 0
-            raise
+        return self._views[count]
 
-    def sort_out(self, enter: Callable[[Floats], Fed], mend: Callable[[], None]) -> int:
-        """Enter suspect labels one by one. Those on which a plugin fails again are dropped; returns how many."""
-        dropped = 0
-        while self.count:
-            mend()
-            try:
-                enter(self._table[:1])
-            except PluginError:
-                dropped += 1
-            self.count -= 1
-            self._table[:-1] = self._table[1:]
-        self.suspect = False
-        return dropped
+    def pop(self, transaction: Transaction) -> Floats:
+        """Return the label that has waited longest."""
+        before = self._table.copy()
+        transaction.undo += (np.copyto, self._table, before), (self._put_back, self.count)
+        self._table[:-1], self.count, self.suspect = before[1:], self.count - 1, self.count > 1
+        return before[:1]
+
+    def _put_back(self, count: int) -> None:
+        self.count, self.suspect = count, True

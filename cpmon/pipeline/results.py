@@ -9,10 +9,10 @@ import polars as pl
 
 from cpmon.engine.events import Outcome
 from cpmon.engine.jit import Floats, Ints
-from cpmon.engine.sets import covered, members
+from cpmon.engine.sets import CELLS, ORIGIN, THRESHOLD, covered, members
 from cpmon.inputs.columns import Header, joined_id
 from cpmon.inputs.layout import Layout
-from cpmon.pipeline.audit import CELLS, ORIGIN, REGIMES, THRESHOLD
+from cpmon.pipeline.issuing import REGIMES
 from cpmon.plugin.kinds import Regime
 
 _REASONS = {
@@ -84,11 +84,10 @@ class Results:
             for names in candidates
         ]
 
-    def frame(
-        self, ids: pl.DataFrame, answers: Sequence[Floats], labels: Floats | None = None
-    ) -> pl.DataFrame:
+    def frame(self, ids: pl.DataFrame, answers: Floats, labels: Floats | None = None) -> pl.DataFrame:
         """Return the result columns of the first alpha and, if there are several, of each, as in `lower_80`."""
-        levels = [self._level(level, each, labels) for level, each in enumerate(answers)]
+        split = map(np.ascontiguousarray, np.hsplit(answers, len(self._alphas)))
+        levels = [self._level(level, each, labels) for level, each in enumerate(split)]
         named = [
             column.alias(f"{column.name}_{100 * (1 - alpha):.10g}")
             for alpha, level in zip(self._alphas, levels, strict=True)
@@ -119,9 +118,16 @@ class Results:
             columns.append(pl.Series("covered", hits, nan_to_null=True).cast(pl.Boolean))
         return columns
 
-    def one(self, name: Any, answer: Floats, level: int = 0) -> Prediction:
-        """Return the result of one prediction at one alpha."""
-        cells, classes = answer.tolist()[0], self._layout.classes
+    def one(self, name: Any, answers: Floats) -> Prediction:
+        """Return the result of one prediction, from its answers at every alpha."""
+        if len(self._alphas) == 1:
+            return self._one(name, answers, 0)
+        split = answers.reshape(len(self._alphas), -1)
+        levels = {alpha: self._one(name, split[level], level) for level, alpha in enumerate(self._alphas)}
+        return levels[self._alphas[0]]._replace(levels=levels)
+
+    def _one(self, name: Any, answer: Floats, level: int) -> Prediction:
+        cells, classes = answer.tolist(), self._layout.classes
         if (origin := cells[ORIGIN]) != origin:
             return Prediction(name)
         threshold = cells[THRESHOLD] if self._layout.forecasts else None
@@ -130,22 +136,21 @@ class Results:
         if classes is None:
             lower, upper = cells[CELLS], cells[CELLS + 1]
         else:
-            chosen = [classes.names[k] for k in members(answer, CELLS)[0].tolist()]
+            chosen = [classes.names[k] for k in members(answer[None], CELLS)[0].tolist()]
         return tuple.__new__(
             Prediction, (name, lower, upper, chosen, threshold, method, regime, pooled, None)
         )
 
-    def nested(self, name: Any, answers: Sequence[Floats]) -> Prediction:
-        levels = {alpha: self.one(name, answers[level], level) for level, alpha in enumerate(self._alphas)}
-        return levels[self._alphas[0]]._replace(levels=levels)
+    def reason(self, outcome: int) -> str:
+        fault = outcome - Outcome.BAD_FIELD
+        return _REASONS[Outcome(outcome)] if fault < 0 else self._layout.reason(fault)
 
     def reasons(self, outcomes: Ints) -> Counter[str]:
         """Count the events that need reporting, by reason."""
         reasons: Counter[str] = Counter()
         for outcome, count in enumerate(np.bincount(outcomes).tolist()):
             if count and outcome >= Outcome.UNKNOWN_CLASS:
-                fault = outcome - Outcome.BAD_FIELD
-                reasons[_REASONS[Outcome(outcome)] if fault < 0 else self._layout.reason(fault)] += count
+                reasons[self.reason(outcome)] += count
         return reasons
 
     def receipt(self, outcomes: Ints, rows: int) -> Receipt:

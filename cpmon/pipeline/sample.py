@@ -1,18 +1,19 @@
 """The labelled rows that a monitor is calibrated on, while they are being collected."""
 
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpmon.engine.block import CHANCE, ISSUED_AT, Block
-from cpmon.engine.jit import Floats
-from cpmon.engine.keys import uniforms
+from cpmon.engine.admission import LARGEST_FEATURE
+from cpmon.engine.block import ARRIVED_AT, ISSUED_AT, LOGGED, TAG, Block
+from cpmon.engine.events import KEY, LABEL, TIME, VALUES, Outcome
+from cpmon.engine.jit import Array, Floats, Ints, read_only
 from cpmon.engine.pending import SCRATCH
 from cpmon.engine.quantiles import scores_needed
-from cpmon.engine.sieve import THINNING_SEED
 from cpmon.engine.state import Stateful
 from cpmon.labels.batches import BATCHES
+from cpmon.labels.sampling import thinned
 
 USUAL = 1000
 MOST = 100_000
@@ -27,7 +28,7 @@ def usual_size(alpha: float) -> int:
 class Quota(Stateful):
     """Says when a warm-up has enough labels: so many, or by default the usual number over enough timestamps."""
 
-    state = ("labels", "batches", "time")
+    state = {"labels": "labels", "batches": "batches", "time": "time"}
 
     def __init__(self, size: int | None, alpha: float) -> None:
         self.wanted, self.most = size or usual_size(alpha), size or MOST
@@ -54,33 +55,90 @@ class Quota(Stateful):
         return times != np.concatenate([[self.time], times])[:-1]
 
 
-class Sample(Stateful):
-    """Labelled rows, oldest first."""
+class Rows(NamedTuple):
+    """Labelled rows. The first four fields are those of a block."""
 
-    def __init__(self, *parts: Block) -> None:
-        self._parts = [part for part in parts if len(part)]
+    label: Floats
+    outputs: Floats
+    features: Array
+    columns: Floats
+    propensity: Floats
+    identity: Floats
+    """Shape (rows, 3): the two halves of the key, or NaN, and a digest of the values."""
+
+    @classmethod
+    def of_events(
+        cls, events: Floats, contents: Ints, propensity: Floats, widths: tuple[int, int, int]
+    ) -> "Rows":
+        """Return sound rows that were given to `calibrate`. `widths` are those of outputs, features and columns."""
+        outputs, columns, features = np.hsplit(events[:, VALUES:], np.cumsum([widths[0], widths[2] - LOGGED]))
+        columns = np.hstack([events[:, [TIME] * (ARRIVED_AT + 1)], columns])
+        features = np.where(abs(features) <= LARGEST_FEATURE, features, np.nan).astype(np.float32)
+        identity = np.column_stack([events[:, KEY : KEY + 2], contents])
+        return cls(events[:, LABEL], outputs, features, columns, propensity, identity)
+
+    @classmethod
+    def of_labels(cls, block: Block) -> "Rows":
+        """Return live labels. The ledger has taken out repeats, and the label gate has thinned them."""
+        unknown = np.full((len(block), 3), np.nan)
+        return cls(block.label, block.outputs, block.features, block.columns, unknown[:, 0], unknown)
+
+
+class Sample:
+    """Labelled rows, oldest first. It never changes, so versions and checkpoints can share it."""
+
+    def __init__(self, *pieces: Rows) -> None:
+        self._pieces = [piece for piece in pieces if len(piece.label)]
 
     def __len__(self) -> int:
-        return sum(map(len, self._parts))
+        return sum(len(piece.label) for piece in self._pieces)
 
-    def plus(self, labels: Block) -> "Sample":
-        return Sample(*([Block.join(self._parts)] if len(self._parts) > 64 else self._parts), labels)
+    def _whole(self) -> Rows:
+        first = self._pieces[0]
+        if len(self._pieces) > 1 or any(
+            each.flags.writeable or not each.flags.c_contiguous for each in first
+        ):
+            fields = zip(*self._pieces, strict=True)
+            self._pieces = [
+                Rows(*(read_only(np.ascontiguousarray(np.concatenate(parts))) for parts in fields))
+            ]
+        return self._pieces[0]
 
-    def rows(self, seed: int) -> Block:
-        """Return them for plugins to calibrate on. If their chances differ, they are thinned to the lowest."""
-        rows = Block.join(self._parts)
-        chance = np.nan_to_num(rows.columns[:, CHANCE], nan=0.0)
-        if (chance > 0).any():
-            draws = uniforms(seed ^ THINNING_SEED, np.arange(-len(rows), 0))
-            rows = rows.take(draws * chance <= chance[chance > 0].min())
-        rows.slot[:], rows.row = SCRATCH, np.arange(-len(rows), 0)
-        return rows
+    def plus(self, rows: Rows) -> "Sample":
+        return Sample(*([self._whole()] if len(self._pieces) > 64 else self._pieces), rows)
 
-    def export(self) -> dict[str, Any]:
-        return {"rows": Block.join(self._parts).arrays() if self._parts else None}
+    def plus_distinct(self, rows: Rows) -> tuple["Sample", Ints]:
+        """Add the rows whose id is new, and return the `Outcome` of each."""
+        known = [piece.identity[np.isin(piece.identity[:, 0], rows.identity[:, 0])] for piece in self._pieces]
+        identity = np.concatenate([*known, rows.identity])
+        keys, earlier = identity[:, 0] + 1j * identity[:, 1], len(identity) - len(rows.label)
+        outcomes, named = np.full(len(identity), int(Outcome.ISSUED)), np.flatnonzero(~np.isnan(keys))
+        if (np.diff(np.sort(identity[named, 0])) == 0).any():
+            _, first, inverse = np.unique(keys[named], return_index=True, return_inverse=True)
+            original = named[first[inverse]]
+            again = np.where(
+                identity[named, 2] == identity[original, 2], Outcome.REPEATED, Outcome.OTHER_CONTENT
+            )
+            outcomes[named] = np.where(original == named, Outcome.ISSUED, again)
+        new = outcomes[earlier:] == Outcome.ISSUED
+        return self.plus(rows if new.all() else Rows(*(each[new] for each in rows))), outcomes[earlier:]
 
-    def restore(self, saved: dict[str, Any]) -> None:
-        self._parts = [Block.of(saved["rows"])] if saved["rows"] else []
+    def block(self, seed: int) -> Block:
+        """Return them for plugins to calibrate on. If their propensities differ, they are thinned to the lowest."""
+        rows = self._whole()
+        if not np.isnan(rows.propensity).all():
+            kept = thinned(seed, rows.propensity)
+            rows = Rows(*(each[kept] for each in rows))
+        count = len(rows.label)
+        events = np.ones(count, np.bool_), np.full(count, SCRATCH), np.arange(-count, 0)
+        return Block.of([*events, *rows[:4], np.zeros(count, TAG)])
+
+    def export(self) -> dict[str, Array] | None:
+        return self._whole()._asdict() if self._pieces else None
+
+    @classmethod
+    def restored(cls, saved: dict[str, Array] | None) -> "Sample":
+        return cls(Rows(**{name: read_only(values) for name, values in saved.items()})) if saved else cls()
 
 
 def times_of(labels: Block) -> Floats:

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from cpmon.engine.block import Block
-from cpmon.engine.jit import Bools, Floats, Ints
-from cpmon.pipeline.stages import Candidate, Issue
+from cpmon.engine.events import split
+from cpmon.engine.jit import Bools, Floats, Ints, read_only
+from cpmon.pipeline.candidate import Candidate, Issue, by_class, highest
 from cpmon.plugin.kinds import Setup
-from cpmon.plugin.recipe import Blend
+from cpmon.plugin.recipe import CandidateSpec
 
 OVERFLOW = 0
 """The code of the segments past the cap."""
@@ -18,16 +19,16 @@ OVERFLOW = 0
 class Sliced(Candidate):
     """A pooled candidate, and a copy of it for each slice that sees only that slice's labels."""
 
-    def __init__(self, blend: Blend, setup: Setup) -> None:
-        super().__init__(blend, setup)
-        self._blend, self._setup = blend, setup
+    def __init__(self, spec: CandidateSpec, setup: Setup) -> None:
+        super().__init__(spec, setup)
+        self._spec, self._setup = spec, setup
         self._slices: dict[int, Candidate] = {}
 
     def _owner(self, code: int) -> str:
         return f"{self._setup.owner}/slice {code}"
 
     def _add(self, code: int) -> Candidate:
-        self._slices[code] = Candidate(self._blend, replace(self._setup, owner=self._owner(code)))
+        self._slices[code] = Candidate(self._spec, replace(self._setup, owner=self._owner(code)))
         return self._slices[code]
 
     def export(self) -> dict[str, Any]:
@@ -51,10 +52,7 @@ class PerSegment(Sliced):
 
     def _segments(self, block: Block) -> list[tuple[int, Ints]]:
         codes = block.columns[:, self._setup.index("segment")].astype(np.int64)
-        order = np.argsort(codes, kind="stable")
-        found, starts = np.unique(codes[order], return_index=True)
-        parts = zip(found.tolist(), np.split(order, starts[1:]), strict=False)
-        return [(code, events) for code, events in parts if code != OVERFLOW]
+        return [(code, events) for code, events in split(codes) if code != OVERFLOW]
 
     def calibrate(self, block: Block, score: Floats) -> None:
         super().calibrate(block, score)
@@ -62,15 +60,17 @@ class PerSegment(Sliced):
             self._add(code).calibrate(block.take(rows), score[rows])
 
     def run(self, block: Block, fit: Floats, score: Floats, wanted: Bools | None) -> Issue:
-        threshold, pooled = super().run(block, fit, score, wanted)[1].copy(), np.ones(len(block), np.bool_)
+        threshold, pooled = self.thresholds(block, fit, score, wanted).copy(), np.ones(len(block), np.bool_)
         for code, events in self._segments(block):
             if code not in self._slices:
                 self._add(code).calibrate(block.take(slice(0)), score[:0])
-            own, part = self._slices[code], block.take(events)
-            sizes = np.minimum(own.window.size + np.cumsum(part.is_label), own.window.capacity)
-            found = own.run(part, fit[events], score[events], None)[1]
+            own, rows = self._slices[code], block.take(events)
+            sizes = np.minimum(own.window.size + np.cumsum(rows.is_label), own.window.capacity)
+            found = own.thresholds(rows, read_only(fit[events]), read_only(score[events]), None)
             enough = sizes >= own.needed()
             threshold[events[enough]], pooled[events[enough]] = found[enough], False
+        if self.class_thresholds:
+            fit, threshold, _ = by_class(fit, threshold, highest(threshold))
         return fit, threshold, pooled
 
 
@@ -86,15 +86,14 @@ class PerClass(Sliced):
             self._add(k).calibrate(block.take(block.label == k), score[block.label == k])
 
     def run(self, block: Block, fit: Floats, score: Floats, wanted: Bools | None) -> Issue:
-        pooled, own = super().run(block, fit, score, None)[1], np.zeros_like(fit)
+        pooled, own = highest(self.thresholds(block, fit, score, None)), np.zeros(fit.shape)
         for k, candidate in self._slices.items():
             if (seen := ~block.is_label | (block.label == k)).any():
-                own[seen, k] = candidate.run(block.take(seen), fit[seen], score[seen], None)[1]
-        threshold = np.where(np.isfinite(pooled), pooled, 0.0)[:, None]
-        shifted = threshold + np.nan_to_num(fit - own, posinf=1e300, neginf=-1e300)
-        inside, outside = np.minimum(shifted, threshold), np.maximum(shifted, np.nextafter(threshold, np.inf))
-        threshold = np.where((own == np.inf).all(axis=1), np.inf, threshold[:, 0])
-        return np.where(fit <= own, inside, outside), threshold, None
+                found = candidate.thresholds(
+                    block.take(seen), read_only(fit[seen]), read_only(score[seen]), None
+                )
+                own[seen, k] = found[:, k] if self.class_thresholds else found
+        return by_class(fit, own, pooled)
 
     def lacking(self) -> dict[int, int]:
         short = {k: each.needed() - each.window.size for k, each in self._slices.items()}

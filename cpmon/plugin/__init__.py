@@ -1,13 +1,14 @@
 """All that a plugin imports. The built-in ones use nothing else."""
 
 from cpmon.engine.block import ARRIVED_AT, ISSUED_AT, Block
-from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, kernel, reduction, scan
+from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, kernel, read_only, reduction, scan
 from cpmon.engine.keys import uniform
 from cpmon.engine.pending import Column
 from cpmon.engine.quantiles import dot, order_statistic, rank, slide
-from cpmon.engine.sets import HIGH, LOW, SCALE, covers, interval_fit
+from cpmon.engine.sets import BASELINE, HIGH, LOW, OWN, SCALE, SERVED_ALREADY, covers, interval_fit
 from cpmon.engine.state import Stateful
-from cpmon.engine.window import Weights, Window
+from cpmon.engine.tables import grown
+from cpmon.engine.window import Weights, Window, weighted_quantile
 from cpmon.errors import InputError
 from cpmon.inputs.cells import category
 from cpmon.plugin.formats import Exchange, LogFormat, Record
@@ -29,30 +30,53 @@ from cpmon.plugin.kinds import (
     Setup,
     SlidingOptions,
 )
+from cpmon.plugin.observers import (
+    EXPECTED_MISSES,
+    LISTED,
+    Assessment,
+    Calibration,
+    Issued,
+    Observer,
+    SetAside,
+    Standing,
+    negligible_miss_rate,
+)
+from cpmon.plugin.online import Event, OnlineMethod
 from cpmon.plugin.payloads import parse_body, rows_of
 
 __all__ = [
     "ARRIVED_AT",
+    "BASELINE",
+    "EXPECTED_MISSES",
     "HIGH",
     "ISSUED_AT",
+    "LISTED",
     "LOW",
     "MAX_WINDOW",
+    "OWN",
     "SCALE",
+    "SERVED_ALREADY",
     "Array",
+    "Assessment",
     "Block",
     "Bools",
+    "Calibration",
     "Choice",
     "Column",
     "Detector",
+    "Event",
     "Exchange",
     "Floats",
     "Guarantee",
     "InputError",
     "Ints",
+    "Issued",
     "LogFormat",
     "Method",
     "MethodOptions",
     "Need",
+    "Observer",
+    "OnlineMethod",
     "Options",
     "Plugin",
     "Policy",
@@ -60,24 +84,30 @@ __all__ = [
     "Regime",
     "Schema",
     "Score",
+    "SetAside",
     "Setup",
     "SlidingOptions",
+    "Standing",
     "Stateful",
     "Weights",
     "Window",
     "category",
     "covers",
     "dot",
+    "grown",
     "hookimpl",
     "inline",
     "interval_fit",
     "kernel",
+    "negligible_miss_rate",
     "order_statistic",
     "parse_body",
     "rank",
+    "read_only",
     "reduction",
     "rows_of",
     "scan",
     "slide",
     "uniform",
+    "weighted_quantile",
 ]

@@ -1,10 +1,13 @@
-"""The four hooks that make a method.
+"""The hooks: four that make a method, and those through which observers watch it.
 
     threshold = threshold_correction( weighted quantile( score, weight, level_update ) )
 
-They are called in this order, once per block, and each has at most one provider. An implementation names only
-the arguments it needs; the engine does not compute a p-value that nobody asks for. A hook walks the block in
+These four are called in this order, once per block, and each has at most one provider. A hook walks the block in
 order and lets no event depend on a later one. It never sees what later hooks did with its answer.
+
+The observers' hooks have any number of providers, and change no set.
+
+An implementation names only the arguments that it needs. All arrays that it is given are read-only.
 """
 
 from fractions import Fraction
@@ -14,6 +17,7 @@ import pluggy
 from cpmon.engine.block import Block
 from cpmon.engine.jit import Floats
 from cpmon.engine.window import Weights, Window
+from cpmon.plugin.observers import Assessment, Calibration, Issued, SetAside
 
 hookspec = pluggy.HookspecMarker("cpmon")
 hookimpl = pluggy.HookimplMarker("cpmon")
@@ -53,10 +57,41 @@ def level_update(block: Block, p_value: Floats, score: Floats, window: Window) -
 
 
 @hookspec(firstresult=True)
-def threshold_correction(block: Block, threshold: Floats, score: Floats, fit: Floats) -> Floats:
+def threshold_correction(
+    block: Block, threshold: Floats, score: Floats, fit: Floats, window: Window
+) -> Floats:
     """Return the final threshold of each event, given the window's quantile. Without it, that stands.
 
     `threshold` is NaN at labels, where the answer is ignored, and may be infinite at predictions.
     `covers(fit, i, threshold, label, classify)` tells whether a threshold's set held a label.
+    A method that sets `class_thresholds` returns shape (events, classes).
     """
     raise NotImplementedError
+
+
+@hookspec
+def observe(issued: Issued) -> None:
+    """See predictions with the sets that were issued for them, and labels with whether those sets held.
+
+    Events come in order and in batches: at the latest after about 2,000 more, and always before a summary.
+    """
+
+
+@hookspec
+def set_aside(rows: SetAside) -> None:
+    """See the rows that were rejected, and the labels that came too late."""
+
+
+@hookspec
+def restart(part: int, calibration: Calibration) -> None:
+    """Learn that a part is new, has been given calibration rows, or has been calibrated on them."""
+
+
+@hookspec
+def forget(part: int) -> None:
+    """Drop what is kept for a part that has made way for a newer version. Another may get its number."""
+
+
+@hookspec
+def assess(part: int) -> Assessment | None:
+    """Say how a part's watched methods stand, for the summary. Of several verdicts the worst counts."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,9 +14,10 @@ from cpmon.engine.state import Stateful
 from cpmon.errors import PluginError, guarded
 from cpmon.plugin import hookspecs
 from cpmon.plugin.kinds import Plugin, Setup
-from cpmon.plugin.recipe import HOOKS, Part
+from cpmon.plugin.recipe import HOOKS, PluginSpec
 
 Kind = TypeVar("Kind", bound=Plugin)
+OBSERVER_HOOKS = ("observe", "set_aside", "restart", "forget", "assess")
 _ARRAY, _FLOAT = np.ndarray, np.dtype(np.float64)
 
 
@@ -29,26 +31,27 @@ class _Hooks:
         return list(vars(self))
 
 
-_SPECIFICATIONS: Any = _Hooks({name: getattr(hookspecs, name) for name in ("score", *HOOKS)})
+_KNOWN = ("score", *HOOKS, *OBSERVER_HOOKS)
 
 
-def build(part: Part[Kind], setup: Setup) -> Kind:
+def build(spec: PluginSpec[Kind], setup: Setup) -> Kind:
     """Make an instance whose pending columns are its own."""
-    own = replace(setup, owner=f"{setup.owner}/{part.plugin.name}")
-    return guarded(part.plugin.name, part.plugin, own, part.options)
+    own = replace(setup, owner=f"{setup.owner}/{spec.plugin.name}")
+    return guarded(spec.plugin.name, spec.plugin, own, spec.options)
 
 
-def register(plugins: list[tuple[Plugin, tuple[str, ...]]]) -> pluggy.HookRelay:
-    """Register the chosen hooks of each plugin with a manager of their own."""
+def register(specified: tuple[str, ...], plugins: list[tuple[Plugin, tuple[str, ...]]]) -> pluggy.HookRelay:
+    """Register the chosen hooks of each plugin with a manager of their own, which has the `specified` ones."""
     manager = pluggy.PluginManager("cpmon")
-    manager.add_hookspecs(_SPECIFICATIONS)
+    specifications: Any = _Hooks({name: getattr(hookspecs, name) for name in specified})
+    manager.add_hookspecs(specifications)
     for plugin, hooks in plugins:
         members = {name: getattr(type(plugin), name) for name in dir(type(plugin)) if name[0] != "_"}
         marked = {name for name, member in members.items() if hasattr(member, "cpmon_impl")}
         for name in set(hooks) - marked:
             raise PluginError(f"plugin {plugin.name!r} has a method {name} without @hookimpl; add it")
         # Misspelt hooks are registered too, for `check_pending` to find.
-        chosen = {name: getattr(plugin, name) for name in marked if name in hooks or name not in HOOKS}
+        chosen = {name: getattr(plugin, name) for name in marked if name in hooks or name not in _KNOWN}
         try:
             manager.register(_Hooks(chosen), plugin.name)
             manager.check_pending()
@@ -57,13 +60,29 @@ def register(plugins: list[tuple[Plugin, tuple[str, ...]]]) -> pluggy.HookRelay:
     return manager.hook
 
 
+def bound(hook: pluggy.HookCaller, provider: pluggy.HookImpl) -> Callable[..., Any]:
+    """Return a function that takes a hook's arguments in their order, and passes on those that a provider names.
+
+    pluggy has checked the provider, but is not in the way of each call. RENT_PLUGGY.
+    """
+    assert hook.spec is not None
+    function, places = provider.function, [hook.spec.argnames.index(name) for name in provider.argnames]
+    if places == list(range(len(hook.spec.argnames))):
+        return function
+    if places == list(range(len(places))):
+        return lambda *arguments: function(*arguments[: len(places)])
+    pick = itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
+    return lambda *arguments: function(*pick(arguments))
+
+
+def sole(hook: pluggy.HookCaller) -> Any:
+    """Return the `bound` provider of a hook that has at most one, or None."""
+    return next((bound(hook, provider) for provider in hook.get_hookimpls()), None)
+
+
 def floats(answer: Any, shape: tuple[int, ...]) -> Floats:
     """Return a hook's answer as the one array type that the scans are compiled for."""
-    if (
-        type(answer) is not _ARRAY
-        or not (answer.dtype is _FLOAT or answer.dtype == _FLOAT)
-        or not answer.flags.carray
-    ):
+    if type(answer) is not _ARRAY or answer.dtype is not _FLOAT or not answer.flags.carray:
         answer = np.array(answer, _FLOAT, order="C")
     if answer.shape != shape:
         raise ValueError(f"it returned shape {answer.shape}, where {shape} is needed")
@@ -73,7 +92,7 @@ def floats(answer: Any, shape: tuple[int, ...]) -> Floats:
 class Pacer(Stateful):
     """Counts the events that one stage has seen, and cuts its blocks where its plugins ask for it."""
 
-    state = ("events",)
+    state = {"events": "events"}
 
     def __init__(self, plugins: Iterable[Plugin], longest: int = 2**62) -> None:
         self.events, self._longest = 0, longest

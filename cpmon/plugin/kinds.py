@@ -17,6 +17,8 @@ from cpmon.engine.state import Stateful
 if TYPE_CHECKING:
     import polars as pl
 
+    from cpmon.watch.incidents import Incidents
+
 Task = Literal["regression", "classification"]
 MAX_WINDOW = 10_000_000
 
@@ -83,6 +85,10 @@ class Setup:
     indices: Mapping[str, int] = field(default_factory=dict, repr=False)
     pending: Pending = field(default_factory=Pending, repr=False)
     owner: str = ""
+    window: int | None = None
+    """For a method: how many scores slide through its window, or None. Methods joined by `+` share the longest."""
+    incidents: "Incidents" = field(default=None, repr=False)  # type: ignore[assignment]
+    """For an observer: where it opens and closes incidents."""
 
     def index(self, name: str) -> int:
         """Return where `block.columns` holds the column that a `Need` asked for."""
@@ -106,12 +112,6 @@ class Plugin(Stateful):
     name: ClassVar[str]
     Options: ClassVar[type[Options]] = Options
     tasks: ClassVar[tuple[Task, ...]] = ("regression", "classification")
-    reliable: ClassVar[bool] = False
-    """Whether it never raises once calibrated, and keeps no array of a block.
-
-    If all of a monitor's plugins say so, single events go faster: no copy is kept to undo them from, and
-    candidates that are not picked take them later, many at a time.
-    """
     period: int | None = None
     """If set, a block starts wherever `block.start` would be a multiple of it: the place to refit."""
 
@@ -175,6 +175,13 @@ class Method(Plugin):
 
     Options: ClassVar[type[Options]] = MethodOptions
     guarantee: ClassVar[Guarantee] = Guarantee("None is stated.", "")
+    class_thresholds: ClassVar[bool] = False
+    """Whether `threshold_correction` returns a threshold for each class, with shape (events, classes)."""
+
+    @classmethod
+    def uses_window_features(cls, options: Any) -> bool:
+        """Whether `window.features` is read. Say no to spare the window a copy of each row's features."""
+        return cls.uses_features(options)
 
     @classmethod
     def score_name(cls, options: Any) -> str | None:
@@ -209,6 +216,10 @@ class Choice(NamedTuple):
     method: str
     options: Mapping[str, Any] = {}
     why: str = ""
+    idles: bool = False
+    """Whether it may save work while it is not picked: it then gets single events later, many at a time, and NaN
+    for the thresholds that nobody needs. Set it only for a method that learns nothing from its thresholds and
+    never raises, since an error would come in a later call than its cause."""
 
 
 class Policy(Plugin):

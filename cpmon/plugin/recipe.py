@@ -8,16 +8,20 @@ from cpmon.config import Config, validated
 from cpmon.errors import InputError, guarded
 from cpmon.plugin.catalogue import Catalogue
 from cpmon.plugin.kinds import Choice, Detector, Method, Need, Plugin, Policy, Schema, Score
+from cpmon.plugin.observers import Observer
 
 HOOKS = ("weight", "level_update", "threshold_correction")
 FIXED_SCORES = {False: "absolute", True: "lac"}
 """The score that is used unless another is chosen, for regression and for classes."""
+DEFAULT_OBSERVERS = ("alarms",)
 
 Kind = TypeVar("Kind", bound=Plugin, covariant=True)
 
 
 @dataclass(frozen=True)
-class Part(Generic[Kind]):
+class PluginSpec(Generic[Kind]):
+    """A plugin and its options."""
+
     plugin: type[Kind]
     options: Any
     hooks: tuple[str, ...] = ()
@@ -25,94 +29,105 @@ class Part(Generic[Kind]):
 
 
 @dataclass(frozen=True)
-class Blend:
+class CandidateSpec:
     """One candidate: a score, and the methods whose hooks act on it."""
 
     name: str
-    score: Part[Score]
-    methods: tuple[Part[Method], ...]
+    score: PluginSpec[Score]
+    methods: tuple[PluginSpec[Method], ...]
     window: int | None
     why: str = ""
+    idles: bool = False
 
 
 class Recipe:
     """The plugins of one monitor, for rows of one schema."""
 
-    def __init__(self, config: Config, catalogue: Catalogue, schema: Schema, alpha: float) -> None:
-        self.alpha = alpha
-        self._config, self._catalogue, self._schema = config, catalogue, schema
+    def __init__(
+        self, config: Config, catalogue: Catalogue, schema: Schema, alpha: float, forecasts: bool
+    ) -> None:
+        """Without `forecasts` the rows have no outputs to make sets from, so only the observers run."""
+        self.alpha, self.forecasts = alpha, forecasts
+        self.config, self._catalogue, self._schema = config, catalogue, schema
         self._takers: dict[str, set[str]] = {key: set() for key in config.options}
         self._known: set[str] = set()
         self._reserved: set[str] = set()
 
-        self.policy: Part[Policy] | None = None
+        self.policy: PluginSpec[Policy] | None = None
         choices: Sequence[Choice] = [Choice(config.method)]
         score = config.score
         policy = find_policy(config.method, catalogue)
         if policy is not None:
-            self.policy = self._part(policy)
+            self.policy = self._spec(policy)
             self._reserved = set(policy.Options.model_fields)
             choices = guarded(policy.name, policy.choices, self.policy.options, alpha, schema)
             score = score or policy.score
         fixed = FIXED_SCORES[schema.classify]
-        self.blends = [self._blend(choice, score or fixed) for choice in choices]
+        self.candidates = [self._candidate(choice, score or fixed) for choice in choices]
         # The baseline and the detector need a score that never adapts.
         chosen = self._score(config.score or fixed)
         self.fixed = chosen if chosen.plugin.pure else self._score(fixed)
-        self.detector: Part[Detector] | None = None
-        if self.policy or config.detect:
-            self.detector = self._part(catalogue.find(config.detector, "detector", Detector))
+        detectors = dict.fromkeys(config.detector) if self.policy or config.detect else ()
+        self.detectors = [self._spec(catalogue.find(name, "detector", Detector)) for name in detectors]
+        names = dict.fromkeys((*DEFAULT_OBSERVERS, *config.observers))
+        observers = [self._spec(catalogue.find(name, "observer", Observer)) for name in names]
+        self.observers = [spec for spec in observers if spec.plugin.every_alpha or alpha == config.alpha[0]]
         self._check_options()
 
-    def parts(self) -> Iterator[Part[Plugin]]:
+    def specs(self) -> Iterator[PluginSpec[Plugin]]:
+        yield from self.observers
+        if not self.forecasts:
+            return
         yield self.fixed
-        for blend in self.blends:
-            yield blend.score
-            yield from blend.methods
-        yield from (part for part in (self.policy, self.detector) if part)
+        for candidate in self.candidates:
+            yield candidate.score
+            yield from candidate.methods
+        yield from filter(None, (self.policy, *self.detectors))
 
     def needs(self) -> list[Need]:
         """Return the further columns to read, and refuse plugins that do not suit the task."""
         task = "classification" if self._schema.classify else "regression"
-        if self._config.calibrate_per == "class" and not self._schema.classify:
+        if self.config.calibrate_per == "class" and self.forecasts and not self._schema.classify:
             raise InputError("these rows are a regression's, so they cannot be calibrated per class")
         needs: dict[str, Need] = {}
-        for part in self.parts():
-            if task not in part.plugin.tasks:
-                raise InputError(f"{part.plugin.name!r} does not serve {task}, which these rows call for")
-            for need in guarded(part.plugin.name, part.plugin.needs, part.options, self._schema):
+        for spec in self.specs():
+            if task not in spec.plugin.tasks:
+                raise InputError(f"{spec.plugin.name!r} does not serve {task}, which these rows call for")
+            for need in guarded(spec.plugin.name, spec.plugin.needs, spec.options, self._schema):
                 needs.setdefault(need.name, need)
         return list(needs.values())
 
     def uses_features(self) -> bool:
         return any(
-            guarded(part.plugin.name, part.plugin.uses_features, part.options) for part in self.parts()
+            guarded(spec.plugin.name, spec.plugin.uses_features, spec.options) for spec in self.specs()
         )
 
-    def _blend(self, choice: Choice, score: str) -> Blend:
+    def _candidate(self, choice: Choice, score: str) -> CandidateSpec:
         found = find_methods(choice.method, self._catalogue)
-        methods = tuple(self._part(plugin, choice.options, hooks) for plugin, hooks in found)
-        windows = [window for part in methods if (window := getattr(part.options, "window", None))]
+        methods = tuple(self._spec(plugin, choice.options, hooks) for plugin, hooks in found)
+        windows = [window for spec in methods if (window := getattr(spec.options, "window", None))]
         inherited: dict[str, Any] = {}
-        for part in methods:
-            if required := guarded(part.plugin.name, part.plugin.score_name, part.options):
-                if self.policy is None and self._config.score not in (None, required):
-                    known = ", ".join(part.plugin.Options.model_fields)
+        for spec in methods:
+            if required := guarded(spec.plugin.name, spec.plugin.score_name, spec.options):
+                if self.policy is None and self.config.score not in (None, required):
+                    known = ", ".join(spec.plugin.Options.model_fields)
                     raise InputError(
-                        f"{part.plugin.name!r} brings its own score, so none can be chosen; its options are {known}"
+                        f"{spec.plugin.name!r} brings its own score, so none can be chosen; its options are {known}"
                     )
-                score, inherited = required, dict(part.options)
+                score, inherited = required, dict(spec.options)
         # A method that offers no window keeps a calibration set of its own.
-        slides = all("window" in part.plugin.Options.model_fields for part in methods)
+        slides = all("window" in spec.plugin.Options.model_fields for spec in methods)
         window = max(windows, default=None) if slides else None
-        return Blend(choice.method, self._score(score, inherited), methods, window, choice.why)
+        return CandidateSpec(
+            choice.method, self._score(score, inherited), methods, window, choice.why, choice.idles
+        )
 
-    def _score(self, name: str, inherited: Mapping[str, Any] | None = None) -> Part[Score]:
-        return self._part(self._catalogue.find(name, "score", Score), inherited)
+    def _score(self, name: str, inherited: Mapping[str, Any] | None = None) -> PluginSpec[Score]:
+        return self._spec(self._catalogue.find(name, "score", Score), inherited)
 
-    def _part(
+    def _spec(
         self, plugin: type[Kind], defaults: Mapping[str, Any] | None = None, hooks: tuple[str, ...] = ()
-    ) -> Part[Kind]:
+    ) -> PluginSpec[Kind]:
         """Give a plugin the options it declares: the defaults handed down, then the user's."""
         declared = plugin.Options.model_fields
         values = {name: value for name, value in (defaults or {}).items() if name in declared}
@@ -120,19 +135,19 @@ class Recipe:
         for name in declared:
             bare = [] if name in self._reserved else [name]
             for key in (*bare, f"{plugin.name}.{name}"):
-                if key in self._config.options:
-                    values[name] = self._config.options[key]
+                if key in self.config.options:
+                    values[name] = self.config.options[key]
                     # All methods share the window, and a score may inherit a method's option.
                     inherits = issubclass(plugin, Score) and name in (defaults or ())
                     self._takers[key].add("" if name == "window" or inherits else plugin.name)
-        return Part(plugin, validated(plugin.Options, values, f"{plugin.name}: "), hooks)
+        return PluginSpec(plugin, validated(plugin.Options, values, f"{plugin.name}: "), hooks)
 
     def _check_options(self) -> None:
         for key, takers in self._takers.items():
             if not takers:
                 known = ", ".join(sorted(self._known))
                 raise InputError(
-                    f"unknown option {key!r} for method {self._config.method!r}; it takes {known}"
+                    f"unknown option {key!r} for method {self.config.method!r}; it takes {known}"
                 )
             if len(takers - {""}) > 1:
                 spellings = " or ".join(f"{name}.{key}" for name in sorted(takers - {""}))
@@ -173,11 +188,11 @@ def check(config: Config, catalogue: Catalogue) -> None:
     """Refuse unknown names and wrong options before any row has shown the task."""
     for alpha in config.alpha:
         try:
-            recipe = Recipe(config, catalogue, Schema(False, (), ("x",), ()), alpha)
+            recipe = Recipe(config, catalogue, Schema(False, (), ("x",), ()), alpha, True)
         except InputError as error:
             try:
-                recipe = Recipe(config, catalogue, Schema(True, ("a", "b"), ("x",), ()), alpha)
+                recipe = Recipe(config, catalogue, Schema(True, ("a", "b"), ("x",), ()), alpha, True)
             except InputError:
                 raise error from None
-        for part in recipe.parts():
-            guarded(part.plugin.name, part.plugin.check, part.options, alpha)
+        for spec in recipe.specs():
+            guarded(spec.plugin.name, spec.plugin.check, spec.options, alpha)

@@ -12,7 +12,7 @@ import polars as pl
 
 from cpmon.inputs.tables import Rows
 from cpmon.logs.output import write_table
-from cpmon.monitor import Monitor
+from cpmon.monitor import Monitor, monitor_of
 from cpmon.replays.folder import Folder
 from cpmon.replays.replayer import Progress, Replayer
 from cpmon.replays.run import OutOfOrder
@@ -83,7 +83,9 @@ def replay(
         rows = pl.concat(parts, how="diagonal_relaxed")
         if out is not None:
             write_table(rows, Path(out))
-        return Replay((rows if keep_rows else rows.clear()).collect(), replayer.summary(), replayer.monitor)
+        return Replay(
+            (rows if keep_rows else rows.clear()).collect(), replayer.summary(), monitor_of(replayer.runtime)
+        )
 
 
 def _kept(rows: pl.DataFrame, keep: bool, spool: Path | None, place: int) -> pl.LazyFrame:

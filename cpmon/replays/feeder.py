@@ -12,35 +12,34 @@ from cpmon.engine.events import (
     KEY,
     KIND,
     LABEL,
-    LABEL_CHANCE,
+    LABEL_PROPENSITY,
     LABEL_TIME,
     OWN_LABEL,
     TIME,
     VERSION,
-    gather,
 )
 from cpmon.engine.jit import Floats, Ints
 from cpmon.engine.quantiles import scores_needed
 from cpmon.engine.records import REMEMBERED
 from cpmon.engine.state import Stateful
-from cpmon.monitor import Monitor
-from cpmon.pipeline.audit import CELLS
 from cpmon.pipeline.sample import Quota
 from cpmon.replays import schedule
 from cpmon.replays.labels import Labels
-
-EVENTS_AT_ONCE, CELLS_AT_ONCE = 2**14, 2**21
+from cpmon.runtime import Runtime
 
 
 class Feeder(Stateful):
     """Holds back each label until its time has come, which may be in a later chunk or a later run."""
 
-    state = ("quota", "warming", "warmed", "calibrated", "rows", "held", "after", "moment", "tied")
+    state = {
+        key: key
+        for key in ("quota", "warming", "warmed", "calibrated", "rows", "held", "after", "moment", "tied")
+    }
 
-    def __init__(self, monitor: Monitor, warmup: int | None, delay: schedule.Delay) -> None:
+    def __init__(self, runtime: Runtime, warmup: int | None, delay: schedule.Delay) -> None:
         """`warmup` is a number of rows, or None for the usual one."""
-        self._monitor, self._warmup, self._delay = monitor, warmup, delay
-        self._layout, self._alpha = monitor.bound.layout, min(monitor.config.alpha)
+        self._runtime, self._warmup, self._delay = runtime, warmup, delay
+        self._layout, self._alpha = runtime.started.layout, min(runtime.config.alpha)
         self.labels_follow = False
         """Whether later runs may bring labels that this one lacks."""
         self.quota = Quota(None, self._alpha)
@@ -58,11 +57,11 @@ class Feeder(Stateful):
 
     def push(
         self, fields: Floats, labels: Labels, last: bool, progress: Callable[[int], None]
-    ) -> tuple[int, list[Floats], Floats]:
+    ) -> tuple[int, Floats, Floats]:
         """Take rows in time order. Returns how many went to the warm-up, and the others' answers and labels."""
         row, label = labels.of(fields)
-        known = labels.fill(fields[LABEL : LABEL_CHANCE + 1 : LABEL_CHANCE - LABEL], row, label)
-        if self._layout.routed and (fields[VERSION] > 0).any():
+        known = labels.fill(fields[LABEL : LABEL_PROPENSITY + 1 : LABEL_PROPENSITY - LABEL], row, label)
+        if self._layout.versions.names and (fields[VERSION] > 0).any():
             shared = Labels(fields[:, ~np.isnan(fields[LABEL])])
             known = shared.fill(known, *shared.of(fields))
         times = schedule.clock(fields[TIME])
@@ -88,7 +87,7 @@ class Feeder(Stateful):
 
     def finish(self) -> None:
         """Reveal the labels that are left."""
-        self._feed(self.held, np.lexsort((self.after, self.held[LABEL_TIME])), 0, lambda _: None)
+        self._runtime.feed(self.held, np.lexsort((self.after, self.held[LABEL_TIME])))
         self.held, self.after, self.moment = self.held[:, :0], self.after[:0], self.moment[:0]
 
     def due(self, row: Ints, known_at: Floats, times: Floats | None) -> tuple[Ints, Floats]:
@@ -101,7 +100,7 @@ class Feeder(Stateful):
 
     def _predict(
         self, fields: Floats, start: int, times: Floats | None, progress: Callable[[int], None]
-    ) -> list[Floats]:
+    ) -> Floats:
         stop = fields.shape[1]
         own = np.flatnonzero(~np.isnan(fields[LABEL, start:]))
         known_at = fields[LABEL_TIME, start:][own]
@@ -133,24 +132,11 @@ class Feeder(Stateful):
             labels, arrival = labels[order], arrival[order]
         due = len(labels) - len(late)
         self.rows += stop - start
-        return self._feed(
-            fields, schedule.merge(start, stop, labels[:due], arrival[:due]), stop - start, progress
-        )
+        return self._runtime.feed(fields, schedule.merge(start, stop, labels[:due], arrival[:due]), progress)
 
-    def _feed(
-        self, fields: Floats, order: Ints, predictions: int, progress: Callable[[int], None]
-    ) -> list[Floats]:
-        answers = [np.empty((predictions, CELLS + self._layout.cells)) for _ in self._monitor.config.alpha]
-        done, step = 0, min(EVENTS_AT_ONCE, CELLS_AT_ONCE // len(fields))
-        for first in range(0, len(order), step):
-            found = self._monitor.feed(gather(fields, order[first : first + step], len(fields)))[0]
-            for level, part in zip(answers, found, strict=True):
-                level[done : done + len(part)] = part
-            done += len(found[0])
-            progress(len(found[0]))
-        return answers
-
-    def _warm(self, fields: Floats, known: Floats, chances: Floats, times: Floats | None, last: bool) -> int:
+    def _warm(
+        self, fields: Floats, known: Floats, propensities: Floats, times: Floats | None, last: bool
+    ) -> int:
         """Calibrate on the rows that belong to the warm-up, and return how many those are."""
         if not np.isnan(self.tied):
             rows = 0 if times is None else int(np.searchsorted(times, self.tied, side="right"))
@@ -167,8 +153,8 @@ class Feeder(Stateful):
             self.warming, rows = False, 0
         if rows:
             sample = fields[:, :rows].copy()
-            sample[LABEL], sample[LABEL_CHANCE] = known[:rows], chances[:rows]
-            self.calibrated += self._monitor.calibrate_fields(sample).accepted
+            sample[LABEL], sample[LABEL_PROPENSITY] = known[:rows], propensities[:rows]
+            self.calibrated += self._runtime.calibrate_fields(sample).accepted
             _mark_repeats(fields, rows)
         self.warmed += rows
         return rows

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from cpmon.engine.events import GROUP, KEY, LABEL, LABEL_CHANCE, LABEL_TIME
+from cpmon.engine.events import GROUP, KEY, LABEL, LABEL_PROPENSITY, LABEL_TIME
 from cpmon.engine.jit import Floats, Ints
+from cpmon.engine.keys import SortedKeys
 
 
 class Labels:
@@ -11,17 +12,13 @@ class Labels:
 
     def __init__(self, fields: Floats) -> None:
         self.fields = fields
-        self.matched = np.zeros(fields.shape[1], np.bool_)
-        self._order = np.argsort(fields[KEY], kind="stable")
-        self._keys = fields[KEY, self._order]
+        self.matched, self._keys = np.zeros(fields.shape[1], np.bool_), SortedKeys(fields[KEY])
 
     def of(self, rows: Floats) -> tuple[Ints, Ints]:
         """Return every pair of one of these rows, all of one group, and a label with its id."""
-        if not len(self._keys):
+        if not len(self.matched):
             return np.zeros(0, np.int64), np.zeros(0, np.int64)
-        first, last = (np.searchsorted(self._keys, rows[KEY], side) for side in ("left", "right"))
-        row = np.repeat(np.arange(rows.shape[1]), last - first)
-        label = self._order[np.arange(len(row)) - np.cumsum(last - first)[row] + last[row]]
+        row, label = self._keys.pairs(rows[KEY])
         group = self.fields[GROUP, label]
         same = (self.fields[KEY + 1, label] == rows[KEY + 1, row]) & (
             ~(group > 0) | (group == rows[GROUP, row])
@@ -30,13 +27,13 @@ class Labels:
         return row[same], label[same]
 
     def fill(self, known: Floats, row: Ints, label: Ints) -> Floats:
-        """Return the rows' labels and chances, with those of the first of its pairs for each row that has no label."""
+        """Return the rows' labels and propensities, taking those of its first pair where a row has none."""
         if not len(row):
             return known
         usable = np.flatnonzero(np.isfinite(self.fields[LABEL, label]) & np.isnan(known[0, row]))
         usable = usable[np.lexsort((label[usable], self.fields[LABEL_TIME, label[usable]]))]
         rows, first = np.unique(row[usable], return_index=True)
         known = known.copy()
-        known[0, rows], chance = self.fields[[LABEL, LABEL_CHANCE]][:, label[usable[first]]]
-        known[1, rows] = np.where(np.isnan(chance), known[1, rows], chance)
+        known[0, rows], propensity = self.fields[[LABEL, LABEL_PROPENSITY]][:, label[usable[first]]]
+        known[1, rows] = np.where(np.isnan(propensity), known[1, rows], propensity)
         return known

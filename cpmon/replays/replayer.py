@@ -12,11 +12,11 @@ from cpmon.errors import EmptyLog, InputError
 from cpmon.inputs.columns import Header
 from cpmon.inputs.tables import Rows
 from cpmon.logs.files import Reader
-from cpmon.monitor import Monitor
 from cpmon.pipeline.sample import MOST
 from cpmon.replays.folder import Folder
 from cpmon.replays.run import Run
 from cpmon.replays.schedule import Delay
+from cpmon.runtime import Runtime
 from cpmon.state import archive
 
 CHUNK = 2**22
@@ -60,14 +60,14 @@ class Replayer:
         delay = Delay.read(label_delay)
         # Should labels come too late for the warm-up rows, as many first labels calibrate instead.
         defaults: dict[str, Any] = {"max_age_days": None, "warmup": min(warmup, MOST) if warmup else None}
-        self.monitor = resumed(saved, settings) if saved else Monitor(**defaults | settings)
+        self.runtime = resumed(saved, settings) if saved else Runtime(**defaults | settings)
         self._folder, self._format, self._reading = folder, format, reading
         self._usual, self._at_once = warmup is None and calibration is None, label_delay is None
         self._own_labels = labels is None
         self._readers: list[Reader] = []
 
         self._run = run = Run(
-            self.monitor, 0 if calibration is not None else None if warmup is None else int(warmup), delay
+            self.runtime, 0 if calibration is not None else None if warmup is None else int(warmup), delay
         )
         run.keeps_labels = keep_labels
         if saved:
@@ -93,7 +93,7 @@ class Replayer:
                 progress(done, total)
 
         frames = (frame for part in parts for frame in self._frames(part))
-        for frame, last in chunks(frames, whole, self.monitor.config.by is not None):
+        for frame, last in chunks(frames, whole, self.runtime.config.by is not None):
             if not (len(frame) or (folder and folder.saved and frame.width)):
                 raise InputError("the log has no rows")
             self._check(frame)
@@ -113,7 +113,7 @@ class Replayer:
         """Return the summary, once all rows have been taken."""
         run = self._run
         assert run.header is not None
-        summary, layout = run.monitor.status(), run.monitor.bound.layout
+        summary, layout = run.runtime.summary(), run.runtime.started.layout
         summary["warmup"] = warmed = max(feeder.warmed for feeder in run.feeders.values())
         summary["unused_columns"] = unused = layout.unused(run.header)
         summary["best_case"] = layout.forecasts and self._at_once and not run.timed
@@ -143,15 +143,15 @@ class Replayer:
             if not (self._folder and self._folder.saved):
                 raise
             # A later day of a daily job may bring labels only.
-            yield pl.DataFrame(schema=dict.fromkeys(self.monitor.bound.layout.schema.available, pl.String))
+            yield pl.DataFrame(schema=dict.fromkeys(self.runtime.started.layout.schema.available, pl.String))
 
     def _reader(self) -> Reader:
-        self._readers.append(Reader(self.monitor.config, self._format, self._reading))
+        self._readers.append(Reader(self.runtime.config, self._format, self._reading))
         return self._readers[-1]
 
     def _check(self, frame: pl.DataFrame) -> None:
         renamed = ("timestamp", "label_timestamp", "label") * self._own_labels
-        Header(frame.columns, self.monitor.config).check_renamed(
+        Header(frame.columns, self.runtime.config).check_renamed(
             "timestamp", "lower", "upper", "set", "model_version", *renamed
         )
 
@@ -160,19 +160,19 @@ class Replayer:
         if not self._folder:
             self._run.check_warmup()
         for reader in self._readers:
-            self.monitor.reasons.update(reader.rejected)
+            self.runtime.count_rejected(reader.rejected)
 
 
-def resumed(saved: dict[str, Any], settings: dict[str, Any]) -> Monitor:
+def resumed(saved: dict[str, Any], settings: dict[str, Any]) -> Runtime:
     """Return the monitor of a saved run, under settings that repeat its own or can change."""
     given = {key: value for key, value in settings.items() if value is not None}
     code = {key: option for key, option in given.get("options", {}).items() if callable(option)}
     if "options" in given:
         # They are compared as they were saved, where a tuple or an array has become a list.
         given["options"] = archive.storable_options(given["options"]) | code
-    monitor = Monitor.resume(saved["monitor"], options=code, plugins=given.pop("plugins", ()))
-    monitor.adjust(**given)
-    return monitor
+    runtime = Runtime.resume(saved["monitor"], options=code, plugins=given.pop("plugins", ()))
+    runtime.adjust(given)
+    return runtime
 
 
 def chunks(

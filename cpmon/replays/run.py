@@ -16,21 +16,21 @@ from cpmon.engine.events import (
     LONE_LABEL,
     TIME,
     VALUES,
-    gather,
-    given_labels,
+    codes,
+    split,
 )
 from cpmon.engine.jit import Array, Floats, Ints
+from cpmon.engine.records import NONE
 from cpmon.engine.state import Stateful
 from cpmon.errors import InputError
 from cpmon.inputs import cells
 from cpmon.inputs.columns import Header
-from cpmon.monitor import Monitor
 from cpmon.pipeline.results import identity
-from cpmon.pipeline.routing import NONE, codes, split
 from cpmon.replays import folder, schedule
-from cpmon.replays.feeder import EVENTS_AT_ONCE, Feeder
+from cpmon.replays.feeder import Feeder
 from cpmon.replays.folder import FINGERPRINT, Folder
 from cpmon.replays.labels import Labels
+from cpmon.runtime import Runtime
 
 
 class OutOfOrder(Exception):
@@ -38,10 +38,10 @@ class OutOfOrder(Exception):
 
 
 class Run(Stateful):
-    """The monitor of a replay, and where its feeders have got to."""
+    """The runtime of a replay, and where its feeders have got to."""
 
-    def __init__(self, monitor: Monitor, warmup: int | None, delay: schedule.Delay) -> None:
-        self.monitor, self._warmup, self._delay = monitor, warmup, delay
+    def __init__(self, runtime: Runtime, warmup: int | None, delay: schedule.Delay) -> None:
+        self.runtime, self._warmup, self._delay = runtime, warmup, delay
         self.feeders: dict[int, Feeder] = {}
         self.labels = Labels(np.zeros((VALUES, 0)))
         self.rows, self.timed = 0, False
@@ -58,15 +58,15 @@ class Run(Stateful):
         """Calibrate on these rows, unless an earlier run has."""
         if not len(frame):
             raise InputError("the calibration file has no rows")
-        Header(frame.columns, self.monitor.config).require("label", "calibration rows need their outcome")
-        fields = self.monitor.read(frame)
+        Header(frame.columns, self.runtime.config).require("label", "calibration rows need their outcome")
+        fields = self.runtime.read(frame)
         fingerprint = str(
-            folder.row_prints(fields, self.monitor.bound.layout, named=False)[-1]
+            folder.row_prints(fields, self.runtime.started.layout, named=False)[-1]
             ^ folder.label_prints(fields).sum()
         )
         if fingerprint != self._calibration:
             order = schedule.time_order(schedule.clock(fields[TIME]))
-            receipt = self.monitor.calibrate_fields(fields if order is None else fields.take(order, axis=1))
+            receipt = self.runtime.calibrate_fields(fields if order is None else fields.take(order, axis=1))
             if not receipt.accepted:
                 raise InputError(f"no calibration row is usable: {receipt.reasons}")
             self._calibration = fingerprint
@@ -95,7 +95,7 @@ class Run(Stateful):
         fields, ids = self._read(frame)
         assert self.header is not None
         named = bool(self.header.ids())
-        prints = folder.row_prints(fields, self.monitor.bound.layout, named)
+        prints = folder.row_prints(fields, self.runtime.started.layout, named)
         if not named:
             # Without times either, equal first rows prove nothing, so only the same log as a whole is recognised.
             prints += (
@@ -138,8 +138,7 @@ class Run(Stateful):
         """
         self._latest = -np.inf
         fields, ids = self._in_order(*self._read(frame))
-        lone = self.monitor.bound.layout.read_labels(labels)
-        lone = lone[:, given_labels(lone)]
+        lone = self.runtime.read_labels(labels)
         self._feeder(NONE).hold(lone, np.zeros(lone.shape[1], np.int64), lone[LABEL_TIME])
         rows = self._replay(fields, ids, False, lambda _: None)
         self.finish()
@@ -149,20 +148,15 @@ class Run(Stateful):
         """Reveal the labels that are left, and then those that no row of the log had the id of."""
         for feeder in self.feeders.values():
             feeder.finish()
-        self._feed_labels(np.flatnonzero(~self.labels.matched))
-
-    def _feed_labels(self, which: Ints) -> None:
-        for first in range(0, len(which), EVENTS_AT_ONCE):
-            part = which[first : first + EVENTS_AT_ONCE]
-            self.monitor.feed(gather(self.labels.fields, part, self.monitor.bound.layout.width))
+        self.runtime.feed(self.labels.fields, np.flatnonzero(~self.labels.matched))
 
     def _read(self, frame: pl.DataFrame) -> tuple[Floats, pl.DataFrame]:
         """Return a chunk's fields, and the columns that identify its rows. The id defaults to the row number."""
-        config = self.monitor.config
+        config = self.runtime.config
         self.header = header = Header(frame.columns, config)
         if not header.ids(None if config.id == ("id",) else "the id"):
             frame = frame.with_columns(pl.int_range(self.rows, self.rows + len(frame)).alias("id"))
-        fields, ids = self.monitor.read(frame), identity(frame, Header(frame.columns, config))
+        fields, ids = self.runtime.read(frame), identity(frame, Header(frame.columns, config))
         if len(unnamed := np.flatnonzero(np.isnan(fields[KEY]))):
             # A row whose id is null needs a key for its own label, and one that no real id has.
             fields[KEY : KEY + 2, unnamed] = cells.keys(
@@ -179,11 +173,10 @@ class Run(Stateful):
         return fields, ids
 
     def _read_labels(self) -> None:
-        parts, config = [], self.monitor.config
+        parts, config = [], self.runtime.config
         for frame in self._label_frames:
             if len(frame):
-                fields = self.monitor.bound.layout.read_labels(frame)
-                parts.append(fields[:, given_labels(fields)])
+                parts.append(self.runtime.read_labels(frame))
                 self.examples.setdefault(
                     "labels", identity(frame, Header(frame.columns, config))["id"].drop_nulls().first()
                 )
@@ -201,13 +194,13 @@ class Run(Stateful):
     def _groups(self, fields: Floats) -> list[tuple[int, Ints | slice]]:
         return (
             [*split(codes(fields[GROUP]))]
-            if self.monitor.config.by and fields.size
+            if self.runtime.config.by and fields.size
             else [(NONE, slice(None))]
         )
 
     def _feeder(self, group: int) -> Feeder:
         if group not in self.feeders:
-            self.feeders[group] = Feeder(self.monitor, self._warmup, self._delay)
+            self.feeders[group] = Feeder(self.runtime, self._warmup, self._delay)
         return self.feeders[group]
 
     def _hold_strangers(self, fields: Floats) -> None:
@@ -215,21 +208,21 @@ class Run(Stateful):
         labels = self.labels
         for _, rows in self._groups(fields):
             labels.of(fields[:, rows])
-        unmatched = ~labels.matched
-        taken: dict[int, Array] = {}
-        for model in self.monitor.bound.fleet.models():
-            row, time = model.tracks[0].ledger.pending_rows(labels.fields[KEY])
-            mine = (row >= 0) & np.isin(codes(labels.fields[GROUP]), (NONE, model.group))
-            # Any one version's copy reaches the others.
-            mine &= ~taken.setdefault(model.group, np.zeros_like(mine))
-            taken[model.group] |= mine
-            if mine.any():
-                feeder, held = self._feeder(model.group), labels.fields[:, mine]
-                held[GROUP], unmatched[mine] = model.group, False
-                feeder.hold(
-                    held, *feeder.due(row[mine] - model.count("predictions"), held[LABEL_TIME], time[mine])
-                )
-        self._feed_labels(np.flatnonzero(unmatched))
+        ledger, unmatched = self.runtime.started.ledger, ~labels.matched
+        label, slots = ledger.find_pending(labels.fields[KEY])
+        parts, named = (
+            ledger.parts.rows[["group", "predictions"]][slots["part"]],
+            codes(labels.fields[GROUP, label]),
+        )
+        fitting = np.flatnonzero((named == NONE) | (named == parts["group"]))
+        for group, pairs in split(parts["group"][fitting]):
+            # A label reaches all versions at once, when it is due for the first that predicted it.
+            pairs = fitting[pairs][np.unique(label[fitting[pairs]], return_index=True)[1]]
+            feeder, held = self._feeder(group), labels.fields[:, label[pairs]]
+            held[GROUP], unmatched[label[pairs]] = group, False
+            rows = slots["row"][pairs] - parts["predictions"][pairs]
+            feeder.hold(held, *feeder.due(rows, held[LABEL_TIME], slots["time"][pairs]))
+        self.runtime.feed(labels.fields, np.flatnonzero(unmatched))
 
     def _replay(
         self, fields: Floats, ids: pl.DataFrame, last: bool, progress: Callable[[int], None]
@@ -244,11 +237,12 @@ class Run(Stateful):
         if isinstance(places[0], int):
             return self._results(ids[places[0] :], answers[0], known[0])
         order: Array = np.argsort(np.hstack(places))
-        levels = [np.concatenate(level)[order] for level in zip(*answers, strict=True)]
-        return self._results(ids[np.hstack(places)[order]], levels, np.concatenate(known)[order])
+        return self._results(
+            ids[np.hstack(places)[order]], np.concatenate(answers)[order], np.concatenate(known)[order]
+        )
 
-    def _results(self, ids: pl.DataFrame, answers: list[Floats], known: Floats) -> pl.DataFrame:
-        rows = self.monitor.bound.results.frame(ids, answers, known)
+    def _results(self, ids: pl.DataFrame, answers: Floats, known: Floats) -> pl.DataFrame:
+        rows = self.runtime.started.results.frame(ids, answers, known)
         if self.keeps_labels and "lower" in rows:
             return rows.with_columns(pl.Series("label", known, nan_to_null=True))
         return rows
@@ -260,11 +254,15 @@ class Run(Stateful):
             raise InputError(
                 f"the warm-up leaves nothing of the log's {self.rows:,} rows; choose a smaller one"
             )
-        if self.monitor.status()["warming_up"] and not len(self.labels.matched):
+        if (
+            not len(self.labels.matched)
+            and not self.header.role("label")
+            and self.runtime.summary()["warming_up"]
+        ):
             self.header.require("label", "or give labels apart, with --labels")
         warmed = [feeder for feeder in self.feeders.values() if feeder.warmed]
         if warmed and not any(feeder.calibrated for feeder in warmed):
-            reasons = self.monitor.status()["rejected_reasons"]
+            reasons = self.runtime.summary()["rejected_reasons"]
             raise InputError(
                 f"none of the warm-up rows is usable; set aside were {reasons}. {self.few_join() or ''}".strip()
             )
@@ -272,7 +270,7 @@ class Run(Stateful):
     def export(self) -> dict[str, Any]:
         feeders = {str(group): feeder.export() for group, feeder in self.feeders.items()}
         return {
-            "monitor": self.monitor.export(),
+            "monitor": self.runtime.export(),
             "rows": self.rows,
             "calibration": self._calibration,
             "label_delay": str(self._delay) if self._delay.rows or self._delay.seconds >= 0 else None,

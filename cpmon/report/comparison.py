@@ -12,9 +12,9 @@ from numba.core import event
 from cpmon.engine.jit import Floats
 from cpmon.errors import CpmonError, InputError
 from cpmon.inputs.tables import Rows
-from cpmon.pipeline.alarms import tolerated_miss_rate
 from cpmon.plugin.catalogue import Catalogue
 from cpmon.plugin.kinds import Method, Plugin, Policy, Score
+from cpmon.plugin.observers import negligible_miss_rate
 from cpmon.plugin.recipe import find_methods, find_policy
 from cpmon.replays import Replay, replay
 from cpmon.replays.replayer import Progress
@@ -146,7 +146,7 @@ def _figures(name: str, summary: Summary) -> dict[str, Any]:
     noise = 2 * math.sqrt(alpha * (1 - alpha) / max(method["labelled"], 1))
     return {
         "method": name,
-        "holds": 1 - (method["coverage"] or 0) <= max(tolerated_miss_rate(alpha, None), alpha + noise),
+        "holds": 1 - (method["coverage"] or 0) <= max(negligible_miss_rate(alpha), alpha + noise),
         **{key: method[key] for key in ("coverage", "mean_size", "infinite")},
         **dict.fromkeys(("worst_window", "interval_score", "rows_per_second")),
     }

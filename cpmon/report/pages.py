@@ -15,6 +15,7 @@ from cpmon.replays import Replay
 from cpmon.report.series import Series, Snapshot, capture
 from cpmon.watch import explanation
 from cpmon.watch.explanation import Summary
+from cpmon.watch.incidents import VERDICTS
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
 DRAWN = 6
@@ -61,9 +62,7 @@ def overview(summaries: Iterable[Summary]) -> str:
     """Return the list of a service's monitors, worst first."""
 
     def rank(summary: Summary) -> tuple[int, float]:
-        return ("failing", "unknown", "ok").index(summary["verdict"]), explanation.margin(
-            explanation.ranked(summary)[0]
-        )
+        return VERDICTS.index(summary["verdict"]), explanation.margin(explanation.ranked(summary)[0])
 
     return _render("overview", True, summaries=sorted(summaries, key=rank))
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from cpmon.engine.jit import Array, Floats
-from cpmon.monitor import Monitor
-from cpmon.pipeline.audit import BASELINE, OWN, SERVED_ALREADY
-from cpmon.pipeline.forecaster import Forecaster
-from cpmon.pipeline.track import Track
+from cpmon.engine.sets import BASELINE, OWN, SERVED_ALREADY
+from cpmon.flow import Flow
+from cpmon.monitor import Monitor, runtime_of
+from cpmon.pipeline.router import Part
 from cpmon.watch import explanation
+from cpmon.watch.counters import LABELS, WEIGHT
 from cpmon.watch.explanation import Summary
 
 MISSES = 50
@@ -24,7 +25,7 @@ _DATES = 1e8, 1e10
 
 
 class Rolling(NamedTuple):
-    """Coverage at the end of each stretch, and the band in which chance alone would put it."""
+    """Coverage at the end of each bucket, and the band in which chance alone would put it."""
 
     coverage: Floats
     low: Floats
@@ -35,25 +36,26 @@ class Rolling(NamedTuple):
 
 @dataclass(frozen=True)
 class Series:
-    """One model at one alpha, stretch by stretch."""
+    """One model at one alpha, bucket by bucket."""
 
     part: Summary
-    history: Array
-    watches: Array
+    timeline: Array
+    totals: Floats
     edges: Floats
-    """The row at which each stretch starts, and at which the last one ends."""
+    """The row at which each bucket starts, and at which the last one ends."""
     first_method: str
     """What made the sets before the first change of regime."""
 
     @classmethod
-    def of(cls, part: Summary, track: Track, last_row: int) -> "Series":
-        audit = track.audit
-        rows = int(audit.sheet["rows"][0])
-        starts = np.arange(0, rows, 1 << int(audit.sheet["shift"][0]))
-        history = audit.history[: len(starts)].copy()
-        edges = np.append(starts + history["others"], max(rows, last_row)).astype(np.float64)
-        first = track.forecaster.candidates[0].name if isinstance(track.forecaster, Forecaster) else ""
-        return cls(part, history, audit.watches.copy(), edges, first)
+    def of(cls, figures: Summary, flow: Flow, part: Part) -> "Series":
+        level = flow.layout.config.alpha.index(figures["alpha"])
+        counters, row = flow.watch.levels[level].counters, flow.ledger.parts.rows[part.number]
+        starts = np.arange(0, row["predictions"], counters.bucket_rows(part.number))
+        timeline = counters.timeline[part.number, : len(starts)].copy()
+        edges = np.append(starts + timeline["others"], row["last_row"]).astype(np.float64)
+        forecaster = part.pipelines[level].forecaster if part.pipelines else None
+        first = forecaster.candidates[0].name if forecaster else ""
+        return cls(figures, timeline, counters.totals[part.number].copy(), edges, first)
 
     @property
     def end(self) -> int:
@@ -71,10 +73,10 @@ class Series:
         ]
 
     def rolling(self, method: str) -> Rolling:
-        watch, alpha = self.watches[_place(method)], self.part["alpha"]
+        totals, alpha = self.totals[_place(method)], self.part["alpha"]
         weight, missed = (np.append(0, self._of(name, method).cumsum()) for name in ("labels", "misses"))
-        # A label counts by the inverse of its chance, but the noise goes by their number.
-        count = weight * watch["labels"] / max(watch["weight"], 1)
+        # A label counts by the inverse of its propensity, but the noise goes by their number.
+        count = weight * totals[LABELS] / max(totals[WEIGHT], 1)
         window = max(min(MISSES / alpha, count[-1] / 8), _FEWEST)
         first = np.maximum(np.searchsorted(count, count[1:] - window + 1e-6, "right") - 1, 0)
         labels = count[1:] - count[first]
@@ -88,19 +90,19 @@ class Series:
 
     def tolerated(self, method: str) -> float:
         """Return the lowest coverage that raises no alarm, however long it lasts."""
-        return float(1 - self.watches[_place(method)]["tolerated"])
+        return float(self.part["methods"][method]["tolerated_coverage"] or np.nan)
 
     def size(self, method: str) -> Floats:
-        """Return the mean size of each stretch's finite sets."""
+        """Return the mean size of each bucket's finite sets."""
         return _ratio(self._of("size", method), self._of("issued", method) - self.infinite(method))
 
     def infinite(self, method: str) -> Floats:
         return self._of("infinite", method)
 
     def examples(self) -> Floats:
-        """Return the row, the bounds and the label of one prediction of each stretch that has a label."""
+        """Return the row, the bounds and the label of one prediction of each bucket that has a label."""
         middles = (self.edges[:-1] + self.edges[1:]) / 2
-        return np.column_stack([middles, self.history["example"]])[self.history["examples"] > 0].T
+        return np.column_stack([middles, self.timeline["example"]])[self.timeline["examples"] > 0].T
 
     def features(self) -> list[tuple[str, float | None, int | None]]:
         """Return each feature that has moved, by how much now, and the row of the last change to name it."""
@@ -111,7 +113,7 @@ class Series:
 
     def time(self, row: float) -> datetime | None:
         """Return about when a row was predicted, if the rows say."""
-        times = self.history["time"]
+        times = self.timeline["time"]
         known = (times > _DATES[0]) & (times < _DATES[1])
         if not known.any():
             return None
@@ -126,7 +128,7 @@ class Series:
         return [f"{moment.day} {moment:%b}", rest]
 
     def _of(self, name: str, method: str) -> Floats:
-        return np.asarray(self.history[name][:, _place(method)])
+        return np.asarray(self.timeline[name][:, _place(method)])
 
 
 class Snapshot(NamedTuple):
@@ -138,19 +140,15 @@ class Snapshot(NamedTuple):
 
 def capture(monitor: Monitor, most: int, wanted: str | None = None) -> Snapshot:
     """Copy the `most` worst parts of a monitor. The part with the title `wanted` goes first."""
-    with monitor._lock:
-        summary, binding = monitor.status(), monitor.binding
-        if binding is None:
+    runtime = runtime_of(monitor)
+    with runtime.lock:
+        summary, flow = runtime.summary(), runtime.flow
+        if flow is None:
             return Snapshot(summary, [])
-        groups, versions = binding.layout.groups, binding.layout.versions
-        tracks = {
-            (groups.name(model.group), versions.name(model.version), track.alpha): (track, model.last_row)
-            for model in binding.fleet.models()
-            for track in model.tracks
-        }
+        named = {flow.names(part.number): part for part in flow.router.parts()}
         parts = sorted(explanation.ranked(summary), key=lambda part: explanation.title(part) != wanted)
         drawn = [
-            Series.of(part, *tracks[part.get("group"), part.get("model_version"), part["alpha"]])
+            Series.of(part, flow, named[part.get("group"), part.get("model_version")])
             for part in parts[:most]
             if part["predictions"]
         ]

@@ -13,11 +13,12 @@ from pydantic_core import from_json, to_json
 from cpmon.config import Config
 from cpmon.inputs.columns import Header
 from cpmon.inputs.tables import to_frame
-from cpmon.monitor import Monitor
-from cpmon.pipeline.tape import Tape
+from cpmon.pipeline.answer_log import AnswerLog
+from cpmon.runtime import Runtime
 from cpmon.service.problems import Refusal
 from cpmon.service.settings import Limits
 from cpmon.service.store import Entry
+from cpmon.state.journal_1 import ReleaseLog
 
 Kind = Literal["calibrate", "predict", "record", "labels"]
 Rows = pl.DataFrame | dict[str, Any]
@@ -29,6 +30,8 @@ MAX_COLUMNS = 20_000
 MAX_KEY = 200
 _BRACKETS_PER_ROW = 8
 _BYTES_PER_CELL = 4
+_ROW, _FRAME = "row 2", "arrow 2"
+"""An entry's encoding also tells its format. A journal may begin with those of release 0.1.0: "row" and "arrow"."""
 
 
 @dataclass(frozen=True)
@@ -82,23 +85,28 @@ def _too_much(what: str, limit: str) -> Refusal:
     return Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, detail)
 
 
-def apply(monitor: Monitor, batch: Batch, rows: Rows) -> tuple[bytes, Entry]:
+def apply(runtime: Runtime, batch: Batch, rows: Rows) -> tuple[bytes, Entry]:
     """Make the call, and return its reply as JSON and its entry for the journal."""
-    monitor.clock, monitor.tape = batch.arrived, (tape := Tape())
-    reply = _json(_call(monitor, batch.kind, rows))
+    runtime.clock, runtime.answer_log = batch.arrived, (answers := AnswerLog())
+    reply = _json(_call(runtime, batch.kind, rows))
     if isinstance(rows, dict):
-        encoding, body = "row", to_json(rows, inf_nan_mode="constants")
+        encoding, body = _ROW, to_json(rows, inf_nan_mode="constants")
     else:
-        encoding, body = "arrow", rows.write_ipc_stream(None).getvalue()
-    return reply, Entry(batch.kind, batch.arrived, encoding, body, tape.take())
+        encoding, body = _FRAME, rows.write_ipc_stream(None).getvalue()
+    return reply, Entry(batch.kind, batch.arrived, encoding, body, answers.recorded())
 
 
-def repeat(monitor: Monitor, entry: Entry) -> None:
+def repeat(runtime: Runtime, entry: Entry) -> None:
     """Make a journalled call again. It issues the sets that it did then, whichever version runs now."""
-    monitor.clock, monitor.tape = entry.arrived, (tape := Tape())
-    tape.cue(entry.tape)
-    rows = from_json(entry.rows) if entry.encoding == "row" else pl.read_ipc_stream(entry.rows)
-    _call(monitor, entry.kind, rows)
+    if entry.encoding in (_ROW, _FRAME):
+        runtime.answer_log = AnswerLog(entry.answers)
+    else:
+        log = runtime.answer_log
+        runtime.answer_log = log = log if isinstance(log, ReleaseLog) else ReleaseLog(runtime.config)
+        log.cue(entry.answers, runtime.flow, calibrates=entry.kind == "calibrate")
+    runtime.clock = entry.arrived
+    single = entry.encoding in (_ROW, "row")
+    _call(runtime, entry.kind, from_json(entry.rows) if single else pl.read_ipc_stream(entry.rows))
 
 
 def _json(reply: pl.DataFrame | dict[str, Any]) -> bytes:
@@ -110,14 +118,14 @@ def _json(reply: pl.DataFrame | dict[str, Any]) -> bytes:
     return to_json(reply, inf_nan_mode="strings")
 
 
-def _call(monitor: Monitor, kind: str, rows: Rows) -> pl.DataFrame | dict[str, Any]:
+def _call(runtime: Runtime, kind: str, rows: Rows) -> pl.DataFrame | dict[str, Any]:
     if kind != "predict":
-        take = {"calibrate": monitor.calibrate, "record": monitor.record, "labels": monitor.observe}[kind]
+        take = {"calibrate": runtime.calibrate, "record": runtime.record, "labels": runtime.observe}[kind]
         return take([rows] if isinstance(rows, dict) else rows)._asdict()
-    if not (isinstance(rows, dict) and _has_plain_result(monitor.config, rows)):
-        return monitor.predict([rows] if isinstance(rows, dict) else rows)
-    one = monitor.predict_one(rows)
-    sets = ("set",) if monitor.bound.layout.classes else ("lower", "upper")
+    if not (isinstance(rows, dict) and _has_plain_result(runtime.config, rows)):
+        return runtime.predict([rows] if isinstance(rows, dict) else rows)
+    one = runtime.predict_one(rows)
+    sets = ("set",) if runtime.started.layout.classes else ("lower", "upper")
     return {"rows": [{name: getattr(one, name) for name in ("id", *sets, "threshold", "method", "regime")}]}
 
 

@@ -28,7 +28,7 @@ def _named(name: str) -> Schema:
 _COUNT: Schema = {"type": "integer", "minimum": 0}
 _TEXT: Schema = {"type": "string"}
 _REAL = {"anyOf": [_either("number", "null"), {"enum": ["Infinity", "-Infinity"]}]}
-_VERDICT = {"enum": ["ok", "failing", "unknown"]}
+_VERDICT = {"enum": ["ok", "at_risk", "failing", "unknown"]}
 _ID = _either("string", "integer", "null", about="Joins a label to its prediction.")
 _LABEL = _either("number", "string", "boolean", "null", about="The outcome; null if it is not known yet.")
 _TIME = _either("string", "number", "null", about="ISO 8601, or time since 1970.")

@@ -17,7 +17,8 @@ from typing import IO, Any, NamedTuple
 
 from cpmon.service.problems import StateError, Unavailable
 
-FORMAT = 1
+FORMAT = 2
+"""A folder of format 1 takes this number with its first write, after which release 0.1.0 refuses it."""
 APPLICATION = int.from_bytes(b"cpmn")
 REPLY_BYTES = 32 * 2**20
 """Replies to batches with a key are kept until this many bytes of later ones have come."""
@@ -51,13 +52,13 @@ class Entry(NamedTuple):
     arrived: float
     encoding: str
     rows: bytes
-    tape: bytes
+    answers: bytes
     """The answers that the call issued."""
 
     def checksum(self) -> int:
         """SQLite checks its own structure, but not what it holds."""
         head = f"{self.kind} {self.arrived:.6f} {self.encoding}".encode()
-        return zlib.crc32(self.rows, zlib.crc32(self.tape, zlib.crc32(head)))
+        return zlib.crc32(self.rows, zlib.crc32(self.answers, zlib.crc32(head)))
 
 
 class Reply(NamedTuple):
@@ -119,6 +120,7 @@ class Store:
                 f"{self.folder} has format {version}, and this cpmon reads up to {FORMAT}; "
                 "upgrade cpmon. Nothing was changed"
             )
+        self._outdated: bool = version < FORMAT
         if soundness != "ok":
             raise self._damaged(soundness)
         query = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'journal'"
@@ -255,6 +257,8 @@ class Store:
             try:
                 with self._db:
                     self._db.execute("BEGIN IMMEDIATE")
+                    if self._outdated:
+                        self._db.execute(f"PRAGMA user_version = {FORMAT}")
                     yield self._db
             except sqlite3.Error as error:
                 if self.writable:
@@ -263,7 +267,7 @@ class Store:
                 raise Unavailable(f"the state cannot be written ({error}); free disk space") from error
             if not self.writable:
                 log.warning("Writes to %s succeed again.", self.folder)
-            self.writable = True
+            self.writable, self._outdated = True, False
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

@@ -15,12 +15,14 @@ from http import HTTPStatus
 from typing import Any
 
 from cpmon.errors import InputError, Result
-from cpmon.monitor import Monitor
+from cpmon.monitor import Monitor, monitor_of
+from cpmon.runtime import Runtime
 from cpmon.service import batches
 from cpmon.service.batches import Batch
 from cpmon.service.problems import Refusal, Unavailable
 from cpmon.service.settings import Limits
 from cpmon.service.store import Entry, Reply, Saved, Store, log
+from cpmon.state import archive
 
 TURN_BYTES = 2**20
 """A turn takes waiting batches until it has this much."""
@@ -28,6 +30,8 @@ BACKLOG = 4
 """A monitor's queue holds this many bodies of the largest size."""
 FRESH = 0.1
 """Seconds by which the summary of a monitor that is never idle may trail the start of its turn."""
+FEW_PARTS = 32
+"""With more parts a summary costs more than a request, so a turn makes one only if a reader had to go without."""
 IDLE = 1.0
 """Seconds without a turn after which a monitor frees its working memory."""
 JOURNAL_SPEED = 32 * 2**20
@@ -49,10 +53,10 @@ class Worker:
         self._backlog = 0
         self.busy = False
         """Whether a turn is under way or due."""
-        self._complaint = ""
+        self._complaint, self._wanted = "", False
         self._rests_at = math.inf
-        self._monitor: Monitor | None = None
-        self._summary, self._summarised, self._stale = self._whole().status(), time.monotonic(), False
+        self._monitor: Runtime | None = None
+        self._summary, self._summarised, self._stale = self._whole().summary(), time.monotonic(), False
 
     def submit(self, batch: Batch, pool: Executor) -> Future[bytes]:
         """Queue a batch. The future has its reply as JSON once it is durable."""
@@ -69,6 +73,7 @@ class Worker:
 
     def summary(self, patience: float) -> dict[str, Any]:
         """Return the summary, from before the present turn if that goes on for `patience` seconds."""
+        self._wanted = self._stale
         if self._stale and self._lock.acquire(timeout=patience):
             try:
                 self._summarise()
@@ -79,12 +84,11 @@ class Worker:
     def look(self, reader: Callable[[Monitor], Result]) -> Result:
         """Let `reader` look at the monitor between two turns."""
         with self._lock:
-            return reader(self._whole())
+            return reader(monitor_of(self._whole()))
 
     def snapshot(self) -> None:
         """Replace the journal with a snapshot. Turns go on while the disk takes it. One caller at a time."""
         with self._lock:
-            self._summarise()
             if (before := self.saved) is None:
                 self.debt = 0.0
                 return
@@ -111,7 +115,7 @@ class Worker:
     def adjust(self, keys: set[str]) -> None:
         """Apply the present values of these settings to the resumed monitor, or raise `InputError`."""
         wanted = Monitor(self.name, **self.settings).config
-        self._whole().adjust(**{key: getattr(wanted, key) for key in keys})
+        self._whole().adjust({key: getattr(wanted, key) for key in keys})
         self._stale = True
 
     def erase(self) -> None:
@@ -120,16 +124,16 @@ class Worker:
             if self.saved:
                 self._store.delete(self.saved)
             self.saved, self._monitor, self.debt = None, None, 0.0
-            self._summary = self._whole().status()
+            self._summary = self._whole().summary()
 
-    def _whole(self) -> Monitor:
+    def _whole(self) -> Runtime:
         """Return the monitor, reading it from the store if there is none that agrees with it."""
         if self._monitor is None:
             saved, debt = self.saved, 0.0
             if saved and saved.snapshot:
-                monitor = Monitor.load(self._store.snapshot_of(saved))
+                monitor = Runtime.resume(archive.read(self._store.snapshot_of(saved)), {}, ())
             else:
-                monitor = Monitor(self.name, **(saved.settings if saved else self.settings))
+                monitor = Runtime(name=self.name, **(saved.settings if saved else self.settings))
             for entry in self._store.journal(saved) if saved else ():
                 start = time.thread_time()
                 batches.repeat(monitor, entry)
@@ -141,10 +145,10 @@ class Worker:
     def _summarise(self) -> None:
         if self._stale and self._monitor:
             try:
-                self._summary = self._monitor.status()
+                self._summary = self._monitor.summary()
             except Exception as error:
                 self._complain(error)
-            self._summarised, self._stale = time.monotonic(), False
+            self._summarised, self._stale, self._wanted = time.monotonic(), False, False
 
     def _take_turn(self, pool: Executor) -> None:
         turn, size = [], 0
@@ -157,7 +161,11 @@ class Worker:
             self._backlog -= size
 
         with self._lock:
-            if size >= TURN_BYTES or time.monotonic() - self._summarised > FRESH:
+            flow = self._monitor and self._monitor.flow
+            cheap = not flow or len(flow.router.numbered) <= FEW_PARTS
+            if size >= TURN_BYTES or (
+                (cheap or self._wanted) and time.monotonic() - self._summarised > FRESH
+            ):
                 self._summarise()
             try:
                 self._store.probe(size)
@@ -247,7 +255,7 @@ class Worker:
 
 
 def _debt(start: float, entry: Entry) -> float:
-    return time.thread_time() - start + (len(entry.rows) + len(entry.tape)) / JOURNAL_SPEED
+    return time.thread_time() - start + (len(entry.rows) + len(entry.answers)) / JOURNAL_SPEED
 
 
 def _fingerprint(batch: Batch) -> int:

@@ -16,10 +16,10 @@ from cpmon.config import Seconds, configure, validated
 from cpmon.errors import InputError
 from cpmon.inputs import cells
 from cpmon.inputs.tables import Rows
-from cpmon.monitor import Monitor
 from cpmon.replays.replayer import resumed
 from cpmon.replays.run import Run
 from cpmon.replays.schedule import Delay
+from cpmon.runtime import Runtime
 from cpmon.spark import transit
 from cpmon.spark.job import TRANSIENT, Job, Names, failure, keyed, schema_of
 from cpmon.spark.metrics import Metrics, Report
@@ -67,7 +67,7 @@ def stream(
     results = job.results(events, **settings | {"warmup": 0})
     output = job.output(field for field in results if not field.name.startswith("covered"))
     schema = schema_of(events, output)
-    keeper = Keeper(job, pl.DataFrame() if calibration is None else calibration, serves)
+    worker = KeyWorker(job, pl.DataFrame() if calibration is None else calibration, serves)
     reports = metrics.reports if metrics else None
 
     def update(
@@ -79,8 +79,8 @@ def stream(
             state.remove()
         else:
             batch = pl.concat(transit.unpacked((part[c] for c in part), job.schema) for part in parts)
-            rows, run = keeper.step(state.get[0] if state.exists else None, key, batch)
-            summary, saved = json.dumps(run.monitor.status() | {"name": name}), io.BytesIO()
+            rows, run = worker.step(state.get[0] if state.exists else None, key, batch)
+            summary, saved = json.dumps(run.runtime.summary() | {"name": name}), io.BytesIO()
             archive.write(saved, run.export())
             state.update((saved.getvalue(), name, now, summary))
             if timeout:
@@ -109,7 +109,7 @@ class _Expiry(pydantic.BaseModel, allow_inf_nan=False):
     idle: Seconds = pydantic.Field(gt=0)
 
 
-class Keeper:
+class KeyWorker:
     """Takes one key's monitor through one micro-batch."""
 
     def __init__(self, job: Job, calibration: Rows, serves: bool) -> None:
@@ -122,22 +122,22 @@ class Keeper:
         """
         run = self._resume(saved)
         try:
-            if run.monitor.binding is None and len(own := self._calibration(key)):
+            if run.runtime.flow is None and len(own := self._calibration(key)):
                 run.calibrate(own)
             return run.step(*self._apart(events)), run
         except TRANSIENT:
             raise
         except Exception as error:
             run = self._resume(saved)
-            run.monitor.reasons["key_failed"] += len(events)
+            run.runtime.count_rejected({"key_failed": len(events)})
             return failure(error), run
 
     def _resume(self, saved: bytes | None) -> Run:
         tree = archive.read(io.BytesIO(saved)) if saved else None
-        run = Run(resumed(tree, self._job.options) if tree else Monitor(**self._job.options), 0, Delay())
+        run = Run(resumed(tree, self._job.options) if tree else Runtime(**self._job.options), 0, Delay())
         if tree:
             run.restore(tree)
-        run.monitor.serves = self._serves
+        run.runtime.serves = self._serves
         return run
 
     def _apart(self, events: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:

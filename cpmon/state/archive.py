@@ -14,9 +14,11 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 import polars as pl
 
+from cpmon.engine.jit import read_only
 from cpmon.errors import InputError
+from cpmon.state import format_1
 
-FORMAT = 1
+FORMAT = 2
 _CODE = {"$code": True}
 Place: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
@@ -24,11 +26,16 @@ Place: TypeAlias = str | os.PathLike[str] | IO[bytes]
 def write(place: Place, tree: dict[str, Any]) -> None:
     """Write a tree of arrays and JSON values. A file is replaced whole or not at all."""
     arrays: dict[str, Any] = {}
+    names: dict[int, str] = {}
 
     def flatten(value: Any) -> Any:
         if isinstance(value, np.ndarray):
-            arrays[str(len(arrays))] = value
-            return {"$array": str(len(arrays) - 1)}
+            # Versions may share one sample, which is then stored once.
+            name = (
+                str(len(arrays)) if value.flags.writeable else names.setdefault(id(value), str(len(arrays)))
+            )
+            arrays[name] = value
+            return {"$array": name}
         if isinstance(value, dict):
             return {key: flatten(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -52,13 +59,16 @@ def write(place: Place, tree: dict[str, Any]) -> None:
 
 
 def read(place: Place) -> dict[str, Any]:
-    """Read what `write` wrote. Nothing in the file is ever run."""
+    """Read what `write` wrote, in any release, as a tree of today's format. Nothing in the file is ever run."""
     try:
         with np.lib.npyio.NpzFile(place) as arrays:  # type: ignore[arg-type]
+            loaded: dict[str, Any] = {}
 
             def revive(value: dict[str, Any]) -> Any:
                 if "$array" in value:
-                    return arrays[value["$array"]]
+                    if (name := value["$array"]) in loaded:
+                        return read_only(loaded[name])
+                    return loaded.setdefault(name, arrays[name])
                 return float(value["$float"]) if "$float" in value else value
 
             document = json.loads(arrays["document"].tobytes(), object_hook=revive)
@@ -75,7 +85,7 @@ def read(place: Place) -> dict[str, Any]:
         raise InputError(f"{place} is damaged, or is not a saved monitor: {error}") from error
     if version > FORMAT:
         raise InputError(f"{place} has format {version}, and this cpmon reads up to {FORMAT}; upgrade cpmon")
-    return tree
+    return format_1.migrated(tree) if version == 1 else tree
 
 
 def storable_options(options: Mapping[str, Any]) -> dict[str, Any]:

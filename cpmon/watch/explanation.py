@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cpmon.pipeline.alarms import EXPECTED_MISSES
-from cpmon.pipeline.audit import LISTED
+from cpmon.plugin.observers import EXPECTED_MISSES, LISTED
+from cpmon.watch.incidents import KINDS
 
 Summary = Mapping[str, Any]
 
@@ -74,7 +74,7 @@ def ranked(summary: Summary) -> list[Summary]:
     """Return the parts, worst first: the first decides the verdict. A plain monitor is its only part."""
 
     def rank(part: Summary) -> tuple[Any, ...]:
-        verdict = ("failing", "ok", "unknown").index(part["verdict"])
+        verdict = ("failing", "at_risk", "ok", "unknown").index(part["verdict"])
         return part["retired"], verdict, part["alpha"] != summary["alpha"], margin(part)
 
     return sorted(summary["parts"], key=rank) or [summary]
@@ -123,7 +123,9 @@ def headline(summary: Summary) -> str:
     failing = [
         part for part in summary.get("parts", ()) if part["verdict"] == "failing" and not part["retired"]
     ]
-    if failing:
+    if incident := _leading_incident(summary):
+        words = incident["what"]
+    elif failing:
         first = ranked(summary)[0]
         others = len({name_of(part) for part in failing}) - 1
         words = _of(first, _verdict(first)) + f" It fails for {others:,} more." * (others > 0)
@@ -140,12 +142,20 @@ def headline(summary: Summary) -> str:
 def findings(summary: Summary) -> dict[str, str]:
     """Return what follows the headline, under its headings: the cause if there is one, and what to do."""
     part = ranked(summary)[0]
+    if incident := _leading_incident(summary):
+        return {"What to do": incident["advice"] or "Look into the incident."}
     if summary["verdict"] == "failing":
         cause, remedy = _diagnosis(summary, part)
         return {"Likely cause": cause, "What to do": f"{_stopgap(part)}{remedy}"}
     changed = {"What changed": _of(part, shift)} if (shift := _shift(part)) else {}
     steps = _awaited(summary) if summary["verdict"] == "unknown" else " ".join(_upkeep(summary, part))
     return changed | {"What to do": steps or "Nothing."}
+
+
+def _leading_incident(summary: Summary) -> Summary | None:
+    """Return the oldest open incident that gives the verdict."""
+    found = (each for each in summary.get("incidents", ()) if each["closed"] is None)
+    return next((each for each in found if KINDS[each["kind"]] == summary["verdict"]), None)
 
 
 def _some(names: Sequence[str]) -> str:

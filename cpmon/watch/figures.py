@@ -1,15 +1,15 @@
-"""The figures that follow from counts, whether they are one track's or a sum over many."""
+"""The figures that follow from counts, whether they are one part's or a sum over many."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from cpmon.config import Config
+from cpmon.engine.jit import Floats
+from cpmon.engine.sets import BASELINE, OWN, SERVED_ALREADY
+from cpmon.engine.tables import grown
 from cpmon.inputs.layout import Layout
-from cpmon.pipeline.alarms import with_odds
-from cpmon.pipeline.audit import BASELINE, OWN, SERVED_ALREADY
-from cpmon.pipeline.tally import Tally
 
 OVERFLOW = "(other)"
 """The name of the segments past the cap."""
@@ -18,7 +18,7 @@ Summary = dict[str, Any]
 
 
 def blank(config: Config) -> Summary:
-    """Return the keys that a track fills, as they are before any row."""
+    """Return the keys that a part fills, as they are before any row."""
     return {
         "name": config.name,
         "alpha": config.alpha[0],
@@ -44,22 +44,22 @@ def method_names(config: Config) -> dict[int, str]:
     return {OWN: config.method, BASELINE: "baseline", SERVED_ALREADY: "logged"}
 
 
-def of_methods(config: Config, counts: Tally, forecasts: bool) -> dict[str, Summary]:
+def of_methods(config: Config, totals: Floats, recent: Floats, forecasts: bool) -> dict[str, Summary]:
+    """`totals` has the `counters.TOTALS` of each method, and `recent` its latest labels and misses."""
     methods = {}
     for method, name in method_names(config).items():
-        count = {key.split()[1]: value for key, value in counts.items() if key.startswith(f"{method} ")}
-        issued, infinite = int(count.get("issued", 0)), int(count.get("infinite", 0))
+        issued, infinite, size, labels, misses, weight, weighted_misses = totals[method].tolist()
         if (issued or not forecasts) if method == SERVED_ALREADY else forecasts:
             methods[name] = {
-                "coverage": rest(count.get("weighted_misses", 0), count.get("weight", 0)),
-                "recent_coverage": rest(count.get("recent_misses", 0), count.get("recent", 0)),
-                "mean_size": count.get("size", 0) / (issued - infinite) if issued > infinite else None,
+                "coverage": rest(weighted_misses, weight),
+                "recent_coverage": rest(recent[method, 1], recent[method, 0]),
+                "mean_size": size / (issued - infinite) if issued > infinite else None,
                 "infinite": infinite / issued if issued else 0.0,
-                "predictions": issued,
-                "labelled": int(count.get("labels", 0)),
-                "misses": int(count.get("misses", 0)),
-                "size_sum": float(count.get("size", 0)),
-                "infinite_sets": infinite,
+                "predictions": int(issued),
+                "labelled": int(labels),
+                "misses": int(misses),
+                "size_sum": size,
+                "infinite_sets": int(infinite),
             }
     return methods
 
@@ -68,7 +68,7 @@ def rest(part: float, whole: float) -> float | None:
     return float((whole - part) / whole) if whole else None
 
 
-def headline(counts: Tally, methods: dict[str, Summary], serves: bool, logged: bool) -> Summary:
+def headline(counts: Mapping[str, Any], methods: dict[str, Summary], serves: bool, logged: bool) -> Summary:
     own = next(iter(methods))
     served = "logged" if logged or own == "logged" else own if serves else "baseline"
     return {
@@ -83,23 +83,24 @@ def headline(counts: Tally, methods: dict[str, Summary], serves: bool, logged: b
     }
 
 
-def of_slices(layout: Layout, slices: Any, summary: Summary) -> Summary:
+def of_slices(layout: Layout, by_class: Floats, by_segment: Floats, summary: Summary) -> Summary:
     """Return each watched method's coverage of each class and segment, and the classes far below target."""
     watched = {
         name: method for method, name in method_names(layout.config).items() if name in summary["methods"]
     }
 
-    def table(names: Iterable[str], first: int) -> Summary:
+    def table(names: list[str], counts: Floats) -> Summary:
+        counts = grown(counts, len(names))[: len(names), list(watched.values())]
         return {
             name: {
                 method: {"labelled": int(labels), "coverage": rest(missed, weight)}
                 for method, (labels, weight, missed) in zip(watched, row, strict=True)
             }
-            for name, row in zip(names, slices[first:, list(watched.values())].tolist(), strict=False)
+            for name, row in zip(names, counts.tolist(), strict=True)
         }
 
-    classes = table(layout.classes.names if layout.classes else (), 0)
-    segments = table([OVERFLOW, *layout.segments.names], layout.classes.most if layout.classes else 0)
+    classes = table(layout.classes.names if layout.classes else [], by_class)
+    segments = table([OVERFLOW, *layout.segments.names] if layout.config.segment else [], by_segment)
     if segments and not any(each["labelled"] for each in segments[OVERFLOW].values()):
         del segments[OVERFLOW]
     weak = [name for name, each in classes.items() if _far_below(each[summary["served"]], summary["alpha"])]
@@ -107,7 +108,7 @@ def of_slices(layout: Layout, slices: Any, summary: Summary) -> Summary:
 
 
 def _far_below(figures: Summary, alpha: float) -> bool:
-    """Whether coverage is three standard errors below the level at which misses have twice the odds of alpha."""
-    low = 1 - with_odds(alpha, 2.25)
+    """Whether coverage is three standard errors below the level at which misses have 2.25 times the odds of alpha."""
+    low = (1 - alpha) / (1 + 1.25 * alpha)
     labels = figures["labelled"]
     return bool(labels and figures["coverage"] < low - 3 * np.sqrt(low * (1 - low) / labels))

@@ -1,5 +1,6 @@
 """Prometheus metrics, made from monitors' summaries alone."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -103,6 +104,12 @@ def families(summaries: Iterable[Summary]) -> list[Metric]:
         for name, labels, value in _samples(summary):
             if value is not None:
                 found[name].add_sample(f"cpmon_{name}", {"monitor": summary["name"], **labels}, float(value))
+        for gauge in summary.get("gauges", ()):
+            # Prometheus allows few characters in a name, and an observer must not take one of cpmon's own.
+            name = re.sub("[^a-zA-Z0-9_]", "_", gauge["name"])
+            name = f"observer_{name}" if {name, f"{name}_total"} & HELP.keys() else name
+            family = found.setdefault(name, Metric(f"cpmon_{name}", gauge["help"], "gauge"))
+            family.add_sample(f"cpmon_{name}", {"monitor": summary["name"]}, float(gauge["value"]))
     found["monitors"].add_sample("cpmon_monitors", {}, count)
     return list(found.values())
 

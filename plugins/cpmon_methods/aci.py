@@ -28,7 +28,6 @@ class ACI(Method):
     """
 
     name = "aci"
-    reliable = True
     Options = ACIOptions
     state = ("level",)
     guarantee = Guarantee(

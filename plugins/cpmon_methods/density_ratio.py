@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cpmon.plugin import Array, Bools, Floats, Stateful, kernel
+from cpmon.plugin import Array, Bools, Floats, Stateful, kernel, scan
 from cpmon_shared import bins
 from cpmon_shared.bins import BINS, SMOOTH, bin_of
 
@@ -33,7 +33,8 @@ class DensityRatio(Stateful):
         """Start from the calibration rows. With a capacity, labelled rows slide through a window."""
         self.edges = bins.edges_of(inputs[bins.sample(len(inputs))], categorical)
         found = bins.binned(self.edges, inputs)
-        self.terms = bins.terms(bins.normal_scores(bins.shares(self.edges, bins.totals(found))))
+        normal = bins.normal_scores(bins.shares(self.edges, bins.totals(found)))
+        self.terms = bins.terms(normal)[:, :SMOOTH].copy()
         kept = found[-(capacity or len(found)) :]
         self.window = np.zeros((len(self.edges), capacity or len(found)), np.uint8)
         self.window[:, : len(kept)], self.entered = kept.T, np.array([len(kept)])
@@ -102,6 +103,12 @@ def _weigh(
     return ratio
 
 
+@scan
+def _term(terms: Floats, term: int, place: int) -> float:
+    """Return one of a column's `bins.terms` at a bin. Only the smooth ones are stored; each other picks one bin."""
+    return float(terms[term, place]) if term < SMOOTH else 1.0 * (term - SMOOTH == place)
+
+
 @kernel
 def _widest_gap(terms: Floats, one: Floats, other: Floats, hurdles: Floats) -> tuple[int, float]:
     """Compare two sets of bin counts. Returns the term that clears its hurdle by most, or -1.
@@ -115,7 +122,7 @@ def _widest_gap(terms: Floats, one: Floats, other: Floats, hurdles: Floats) -> t
     for term in range(len(hurdles)):
         gap = mean = square = 0.0
         for place in range(BINS) if term < SMOOTH else range(term - SMOOTH, term - SMOOTH + 1):
-            value, first, second = terms[term, place], one[place] / ones, other[place] / others
+            value, first, second = _term(terms, term, place), one[place] / ones, other[place] / others
             gap += value * (first - second)
             mean += value * (first + second) / 2
             square += value * value * (first + second) / 2
@@ -155,7 +162,7 @@ def _rake(terms: Floats, window: Array, size: int, live: Floats, hurdles: Floats
             hurdle[j, 0] = min(hurdle[j, 0], 1.0)
             settled, hurdle[j, term], total = False, 0.1, 0.0
             for place in range(BINS):
-                factor[place] = np.exp(min(max(tilt * terms[j, term, place], -STEEPEST), STEEPEST))
+                factor[place] = np.exp(min(max(tilt * _term(terms[j], term, place), -STEEPEST), STEEPEST))
                 total += factor[place] * held[place]
             for place in range(BINS):
                 factor[place] *= size / total

@@ -57,7 +57,6 @@ class DtACI(Method):
     """
 
     name = "dtaci"
-    reliable = True
     Options: ClassVar[type[DtACIOptions]] = DtACIOptions
     state: ClassVar[tuple[str, ...]] = ("levels", "probabilities")
     guarantee = Guarantee(

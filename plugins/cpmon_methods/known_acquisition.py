@@ -121,6 +121,10 @@ class KnownAcquisition(Method):
         return needs + [Need(name, "an input of the policies") for name in names]
 
     @classmethod
+    def uses_window_features(cls, options: KnownAcquisitionOptions) -> bool:
+        return False
+
+    @classmethod
     def uses_features(cls, options: KnownAcquisitionOptions) -> bool:
         return options.inputs is None and Policies(options.policies).pool is None
 

@@ -35,7 +35,6 @@ class LPRobust(Method):
     """
 
     name = "lp_robust"
-    reliable = True
     Options = LPRobustOptions
     state = ("epsilon", "rho", "recent")
     guarantee = Guarantee(

@@ -26,7 +26,6 @@ class NexCP(Method):
     """
 
     name = "nexcp"
-    reliable = True
     Options = NexCPOptions
     guarantee = Guarantee(
         "Coverage is at least 1 - alpha, less a weighted mean of total-variation distances that cannot be measured.",

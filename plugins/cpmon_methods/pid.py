@@ -21,9 +21,10 @@ from cpmon.plugin import (
     covers,
     hookimpl,
     inline,
+    read_only,
     scan,
 )
-from cpmon_shared.kernels import Packed, read_only
+from cpmon_shared.kernels import Packed
 
 RECENT = 100
 """How many of the latest scores the step takes its range from."""
@@ -100,7 +101,6 @@ class PID(Method):
     """
 
     name = "pid"
-    reliable = True
     Options = PIDOptions
     state = ("control", "recent")
     guarantee = Guarantee(

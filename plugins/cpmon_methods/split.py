@@ -19,7 +19,6 @@ class Split(Method):
     """
 
     name = "split"
-    reliable = True
     guarantee = Guarantee(
         "Coverage is at least 1 - alpha, on average over calibration sets.",
         "Calibration and live rows are exchangeable.",

@@ -21,11 +21,11 @@ from cpmon.plugin import (
     Weights,
     category,
     hookimpl,
+    read_only,
 )
 from cpmon_methods import refits
 from cpmon_methods.density_ratio import DensityRatio
 from cpmon_shared import bins
-from cpmon_shared.kernels import read_only
 
 RATIO = "density ratio"
 
@@ -65,7 +65,6 @@ class Weighted(Method):
     """
 
     name = "weighted"
-    reliable = True
     Options = WeightedOptions
     state: ClassVar[tuple[str, ...]] = ("initial", "estimate", "effective_size")
     guarantee = Guarantee(
@@ -93,6 +92,10 @@ class Weighted(Method):
         return [Need(ratio, "the density ratio of each row", low=0, high=np.inf)] if ratio else []
 
     @classmethod
+    def uses_window_features(cls, options: WeightedOptions) -> bool:
+        return False
+
+    @classmethod
     def uses_features(cls, options: WeightedOptions) -> bool:
         return options.ratio is None
 
@@ -103,7 +106,7 @@ class Weighted(Method):
         if not len(block):
             self.estimate = None
             return
-        window = self.options.window
+        window = self.setup.window
         weights = np.ones(min(window or len(block), len(block)))
         if self.estimate is None:
             weights = self._supplied(block)[-len(weights) :]
@@ -125,7 +128,7 @@ class Weighted(Method):
             return Weights(self._supplied(block), calibration)
         if refits.due(block) and self.estimate.catch_up():
             calibration = self.refit(self.estimate)
-        inputs, slides = bins.inputs(block.features, block.outputs), self.options.window is not None
+        inputs, slides = bins.inputs(block.features, block.outputs), self.setup.window is not None
         return Weights(self.estimate.weigh(inputs, block.is_label, slides, self._learns), calibration)
 
     def promise(self) -> Guarantee:

@@ -12,6 +12,8 @@ WINDOW = 1000
 DRIFT = {"window": 4 * WINDOW, "gammas": (0.001, 0.002, 0.004), "patience": 10, "leeway": 2, "coarse": True}
 """The learned score already follows the drift, so the level takes small steps. The window is long, or a burst
 of misses would widen the sets a second time after the score had made up for it."""
+_MAY_IDLE = ("split", "weighted", "lp_robust", "dtaci")
+"""The methods that learn nothing from their thresholds and never raise: see `Choice.idles`."""
 
 
 class AutoOptions(Options):
@@ -33,7 +35,6 @@ class Auto(Policy):
     """Picks a method for each regime. Installing a plugin never changes its table; an option does."""
 
     name = "auto"
-    reliable = True
     Options = AutoOptions
     score = "learned"
     guarantee = Guarantee(
@@ -60,9 +61,10 @@ class Auto(Policy):
             # It gets no window, so that its calibration set stays clean.
             budget = {"delta": options.delta, "sigma": options.sigma}
             attack = Choice("rscp", budget, "it allows for any attack within the budget")
-        return [
+        choices = [
             Choice(options.stationary, sliding, "the calibration data fit the traffic"),
             shift._replace(method=options.covariate_shift or shift.method),
             attack._replace(method=options.adversarial or attack.method),
             Choice(options.drift, DRIFT, "it follows the misses as they come"),
         ]
+        return [choice._replace(idles=choice.method in _MAY_IDLE) for choice in choices]

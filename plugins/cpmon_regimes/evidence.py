@@ -25,7 +25,6 @@ class Evidence(Detector):
     """
 
     name = "evidence"
-    reliable = True
     state = ("watch", "noise", "latest", "shown")
 
     def __init__(self, setup: Setup, options: Any) -> None:

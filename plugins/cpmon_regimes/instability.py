@@ -5,10 +5,9 @@ A small attack pushes a request to where the model turns quickly, and there nois
 
 import numpy as np
 
-from cpmon.plugin import Block, Bools, Floats, Need, Regime, Schema, Setup, Stateful
+from cpmon.plugin import Block, Bools, Floats, Need, Regime, Schema, Setup, Stateful, read_only
 from cpmon_regimes.watch import Watch
 from cpmon_shared import bins
-from cpmon_shared.kernels import read_only
 from cpmon_shared.smoothing import noised_columns
 
 FEWEST_ROWS = 30

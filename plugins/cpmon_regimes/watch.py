@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cpmon.plugin import Array, Bools, Floats, Ints, Stateful
+from cpmon.plugin import Array, Bools, Floats, Ints, Stateful, read_only
 from cpmon_regimes.bets import Bets
 from cpmon_regimes.streams import Streams
 from cpmon_regimes.verdict import Verdict
 from cpmon_shared import bins
-from cpmon_shared.kernels import read_only
 
 
 class Watch(Stateful):

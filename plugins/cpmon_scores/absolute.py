@@ -10,7 +10,6 @@ class Absolute(OutputScore):
     """|y - prediction|, which gives intervals of one width around the prediction."""
 
     name = "absolute"
-    reliable = True
     tasks = ("regression",)
 
     def fit(self, outputs: Floats, row: Ints) -> Floats:

@@ -27,7 +27,6 @@ class APS(OutputScore):
     """
 
     name = "aps"
-    reliable = True
     tasks = ("classification",)
 
     def fit(self, outputs: Floats, row: Ints) -> Floats:

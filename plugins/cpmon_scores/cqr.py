@@ -15,7 +15,6 @@ class CQR(Score):
     """
 
     name = "cqr"
-    reliable = True
     tasks = ("regression",)
     pure = True
 

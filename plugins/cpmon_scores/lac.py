@@ -11,7 +11,6 @@ class LAC(OutputScore):
     """
 
     name = "lac"
-    reliable = True
     tasks = ("classification",)
 
     def fit(self, outputs: Floats, row: Ints) -> Floats:

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from cpmon.plugin import Array, Block, Floats, InputError, Need, Schema, Score, Setup, hookimpl
+from cpmon.plugin import Array, Block, Floats, InputError, Need, Schema, Score, Setup, hookimpl, read_only
 from cpmon_scores.absolute import Absolute
 from cpmon_scores.aps import APS, RAPS, SAPS
 from cpmon_scores.lac import LAC
 from cpmon_scores.outputs import OutputScore
 from cpmon_scores.relative import Relative
-from cpmon_shared.kernels import read_only
 from cpmon_shared.noise import NoiseOptions, noised_example
 from cpmon_shared.smoothing import DRAWS, SIGMA, noised_columns, noised_outputs
 

@@ -29,7 +29,6 @@ class Normalized(Score):
     """
 
     name = "normalized"
-    reliable = True
     Options = NormalizedOptions
     tasks = ("regression",)
     pure = True

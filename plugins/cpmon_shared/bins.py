@@ -10,8 +10,7 @@ from functools import lru_cache
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from cpmon.plugin import Array, Bools, Floats, Setup, inline, kernel
-from cpmon_shared.kernels import read_only
+from cpmon.plugin import Array, Bools, Floats, Setup, inline, kernel, read_only
 
 BINS = 16
 NULL = BINS - 1

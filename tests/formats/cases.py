@@ -352,6 +352,45 @@ def served():
     return {name: everything[name] for name in names.split()}
 
 
+def tangled(seed, **settings):
+    """Return settings and calls whose answers lie in an awkward order in a journal.
+
+    Groups and versions appear in the middle of calls, some in a bad row or a label. Versions are refused and dropped,
+    and come back. The rows have a nested column that the release did not look into.
+    """
+    world = World(groups=("north", "south", "west")[: 2 + seed % 2])
+    random, calls = (
+        np.random.default_rng(seed),
+        [("calibrate", changed(world.rows(30), site=None, x_pair=[1.5, 2.5]))],
+    )
+
+    def rows(count, *versions):
+        made = world.rows(count)
+        for row in made:
+            row |= {"model_version": versions[random.integers(len(versions))], "x_pair": [1.5, 2.5]}
+            row |= {"prediction": None} if random.random() < 0.1 else {}
+            row |= {"label": None} if random.random() < 0.3 else {}
+        return [made[place] for place in random.permutation(len(made))]
+
+    calls.append(("labels", [{"id": "early", "site": "south", "label": 30.0}]))
+    calls.append(("predict", changed(rows(1, "b")[:1], prediction=None)))
+    calls.append(("predict", again := rows(25, None, "a", "b")))
+    calls.append(("calibrate", changed(world.rows(20), model_version="c", x_pair=[1.5, 2.5])))
+    calls += [("predict", again[:9] + rows(25, "a", "b", "c", "surplus")), ("predict", rows(1, "a")[:1])]
+    steady = changed(world.rows(1010)[:: len(world.groups)], model_version="c", x_pair=[1.5, 2.5])
+    calls += [("record", steady), ("predict", rows(9, "c", "d")), ("predict", rows(20, "a", "b", "c", "d"))]
+    return {"method": "aci", "by": "site", "alpha": [0.2, 0.4, 0.1], "max_versions": 3} | settings, calls
+
+
+def journals():
+    """Return the monitors of a service's folder that has no snapshots, by name."""
+    return {
+        "in_steps": tangled(0),
+        "whole_calls": tangled(1, score="relative"),
+        "features": tangled(2, detect=True),
+    }
+
+
 class Job:
     """The runs of a daily job. After the save it runs its last day again, two new ones, and earlier ones."""
 

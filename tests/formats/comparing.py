@@ -10,6 +10,8 @@ _UNMATCHED = ("waiting_labels", "orphan_labels")
 """With several groups or versions, the release only estimated these, and a part counted the labels of the others.
 They are then not compared. That such labels were kept shows in `labelled`, once their predictions have come."""
 _MOST = 25
+AS_STORED = "summary as stored"
+"""The place of a summary that no event has changed since the release wrote it."""
 
 
 def is_number(value):
@@ -22,6 +24,8 @@ def of_summary(wanted, found, tolerance, place):
         for key, value in wanted.items():
             if key in _UNMATCHED and (".parts" in place or _has_several_models(wanted)):
                 continue
+            if key == "calibration_needed" and wanted["own"] == "logged":
+                continue  # The release named a number although a monitor that only audits needs no calibration.
             if key not in found:
                 yield f"{place}.{key} is missing; the release had {value!r:.200}"
             elif key == "parts":
@@ -48,6 +52,9 @@ def _by_name(parts):
 def _close(wanted, found, tolerance, place):
     if not (is_number(wanted) and is_number(found)):
         return wanted == found
+    if place.endswith(".repeats") and not place.startswith(AS_STORED):
+        # The release counted a repeated label once for every version and group that had a copy. Now it counts once.
+        return found <= wanted
     if isinstance(wanted, int):
         return abs(wanted - found) <= (2 if tolerance == DRIFT and place.endswith(_BY_SETS) else 0)
     share = 0 if place.endswith("_time") else tolerance

@@ -13,6 +13,7 @@ import tarfile
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from cpmon.service.roster import Roster
@@ -127,6 +128,31 @@ def services(folder):
     return expected
 
 
+def journals(folder):
+    """Write the folder of a killed service, with the first answer to each row that got one."""
+    monitors, expected = cases.journals(), {}
+    served = {name: settings | {"options": {"gamma": 0.1}} for name, (settings, _) in monitors.items()}
+    with (
+        tempfile.TemporaryDirectory() as state,
+        mock.patch("cpmon.monitor.CELLS_AT_ONCE", steps.CELLS_AT_ONCE),
+        Roster(Path(state), Settings(monitors=served, limits=Limits(replay_seconds=1e9))) as roster,
+    ):
+        for name, (settings, sent) in monitors.items():
+            first = {}
+            for call, rows in sent:
+                result = serve(roster, name, {"call": call, "rows": rows})
+                for row, answer in zip(rows, result, strict=True) if call == "predict" else ():
+                    if answer["method"]:
+                        first.setdefault(tuple(map(row.get, _IDENTITY)), (row, answer))
+            rows, result = zip(*first.values(), strict=True)
+            step = {"call": "predict", "what": "all rows again", "rows": cases.without(rows, "label")}
+            counts = {key: roster.summary(name)[key] for key in ("predictions", "rejected")}
+            change_gamma(Path(state), name, settings)
+            expected[name] = {"settings": settings, "saved": counts, "steps": [step | {"result": result}]}
+        shutil.copytree(state, folder / "state")
+    return expected
+
+
 def serve(roster, name, step):
     def send(kind, rows):
         batch = Batch(kind, json.dumps(rows).encode(), arrived=steps.START)
@@ -174,7 +200,7 @@ def anonymous(member):
 
 
 def main(names):
-    stores = {store.__name__: store for store in (monitors, replays, services, spark)}
+    stores = {store.__name__: store for store in (monitors, replays, services, journals, spark)}
     for name in names or stores:
         # Spark's workers would import a checkout's cpmon from the working directory.
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):

@@ -16,6 +16,8 @@ from cpmon.plugin import Guarantee, Method, SlidingOptions, covers, hookimpl
 START = datetime(2024, 1, 1, tzinfo=UTC).timestamp()
 """When the simulated rows begin. The service's clock stands there too, so that no row expires with the years."""
 RESULTS = ("id", "lower", "upper", "set", "threshold", "method", "regime", "pooled")
+CELLS_AT_ONCE = 2**9
+"""The size of a step in the fixture `journals`, so that small calls take several."""
 SPARK = {"spark.master": "local[1]", "spark.sql.shuffle.partitions": "1"}
 EVENTS = {
     "model": (pl.String, "string"),

@@ -13,17 +13,20 @@ import sqlite3
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import pytest
 
 import cpmon
 from clusters import cluster
+from cpmon.engine.window import Window
+from cpmon.monitor import runtime_of
 from cpmon.replays.replayer import resumed
 from cpmon.replays.run import Run
 from cpmon.replays.schedule import Delay
 from cpmon.service.registry import Registry
 from cpmon.service.settings import Settings
-from cpmon.state import archive
+from cpmon.state import archive, journal_1
 from formats import comparing, steps
 from serving import crash, send
 
@@ -59,7 +62,8 @@ class Trial:
 
     def at_the_save(self, summary, replayed=False):
         """What `auto` had stored is as it was. Only what it learns again from a journal may drift."""
-        self._summary(self.case["saved"], summary, self.pinned or not replayed, "summary at the save")
+        place = "summary at the save" if replayed else comparing.AS_STORED
+        self._summary(self.case["saved"], summary, self.pinned or not replayed, place)
 
     def step(self, step, result):
         exact = self.pinned or step.get("repeat", False)
@@ -88,6 +92,37 @@ def test_a_saved_monitor_goes_on(stored, tmp_path, name, saved_again):
     for step in trial.steps:
         trial.step(step, steps.to_monitor(monitor, step))
     trial.at_the_end(monitor.status())
+
+
+def test_opening_a_file_does_not_change_it(stored):
+    before = (path := stored("monitors") / "groups.npz").read_bytes()
+    cpmon.Monitor.load(path).predict([{"id": "new", "site": "north", "prediction": 30}])
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "waiting"), [("groups", 4), ("shadow_and_canary", 0), ("dropped_versions", 0)]
+)
+def test_the_copies_of_a_label_wait_once_or_not_at_all(stored, name, waiting):
+    assert cpmon.Monitor.load(stored("monitors") / f"{name}.npz").status()["waiting_labels"] == waiting
+
+
+def test_versions_share_their_sample_again(stored):
+    router = runtime_of(cpmon.Monitor.load(stored("monitors") / "shadow_and_canary.npz")).started.router
+    labels = [part.pipelines[0].sample.export()["label"] for part in router.parts()]
+    assert len(labels) == 4
+    assert all(each is labels[0] for each in labels)
+
+
+def test_an_old_window_has_unknown_labels_and_features(stored):
+    tree = archive.read(stored("monitors") / "third_party.npz")
+    (candidate,) = tree["flow"]["router"]["parts"][0]["pipelines"][0]["forecaster"]["candidates"]
+    window = Window(1000, False, 3, True, None)
+    window.restore(candidate["window"])
+    assert window.features.shape == (window.size, 3)
+    assert window.size > 100
+    assert np.isnan(window.features).all()
+    assert np.isnan(window.labels).all()
 
 
 @pytest.mark.parametrize("name", cases("replays"))
@@ -158,6 +193,40 @@ def test_a_journal_of_two_releases_is_replayed(stored, tmp_path):
         trial.at_the_end(summaries[name])
 
 
+def test_an_old_journal_is_read_as_it_was_and_keeps_its_answers(stored, tmp_path, monkeypatch):
+    """The monitors replay it with another `gamma`, so only the journal has the sets that were issued."""
+    monkeypatch.setattr(journal_1, "_CELLS_AT_ONCE", steps.CELLS_AT_ONCE)
+    folder = shutil.copytree(stored("journals") / "state", tmp_path / "state")
+    served = {name: case["settings"] for name, case in cases("journals").items()}
+    with Registry(folder, Settings(monitors=served)) as registry:
+        for name, case in cases("journals").items():
+            (step,), summary = case["steps"], registry.summary(name)
+            assert {key: summary[key] for key in case["saved"]} == case["saved"], name
+            assert registry.look(name, features) == ("x_a", "x_pair"), name
+            result = steps.to_service(sender(registry, name), step)
+            differences = list(comparing.of_answers(step["result"], result, True, name))
+            assert not differences, comparing.report(name, differences)
+
+
+def features(monitor):
+    return runtime_of(monitor).started.layout.schema.features
+
+
+def test_a_folder_takes_the_new_format_with_its_first_write(stored, tmp_path):
+    folder = shutil.copytree(stored("services") / "closed", tmp_path / "state")
+
+    def version():
+        with contextlib.closing(sqlite3.connect(folder / "state.sqlite")) as db:
+            return db.execute("PRAGMA user_version").fetchone()[0]
+
+    served = {name.split("/")[1]: case["settings"] for name, case in cases("services").items()}
+    del served["only_a_journal"], served["other_sets"]
+    with Registry(folder, Settings(monitors=served)) as registry:
+        assert version() == 1
+        sender(registry, "pid")("predict", [{"id": "new", "prediction": 30}])
+        assert version() == 2
+
+
 def test_a_service_of_two_plain_monitors_goes_on(tmp_path):
     """Each has a snapshot, a journal of frames and single rows, and pending rows in both."""
     shutil.unpack_archive(FIXTURES / "plain_service.zip", tmp_path)
@@ -184,11 +253,11 @@ def test_the_state_of_a_streams_keys_goes_on_without_spark(stored):
         tree = archive.read(stored("spark") / f"{name}.npz")
         run = Run(resumed(tree, trial.settings), 0, Delay())
         run.restore(tree)
-        saved[name] = run.monitor.status() | {"name": name}
+        saved[name] = run.runtime.summary() | {"name": name}
         events, lone = events.sort("id", "model_version"), pl.col("prediction").is_null()
         rows = run.step(events.filter(~lone), events.filter(lone))
         results += rows.with_columns(model=pl.lit(name), error=None).to_dicts()
-        summaries[name] = run.monitor.status() | {"name": name}
+        summaries[name] = run.runtime.summary() | {"name": name}
     trial.at_the_save(saved)
     trial.step(step, steps.in_order(results))
     trial.at_the_end(summaries)

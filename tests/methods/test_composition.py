@@ -7,7 +7,7 @@ import pytest
 import cpmon
 import plain
 from cpmon.plugin import Method, MethodOptions, hookimpl
-from traffic import DELAYS, arrivals, calibrated, hostile_scores, live_thresholds
+from traffic import DELAYS, arrivals, calibrated, hostile_scores, live_thresholds, log
 
 WEIGHTS = {"split": {}, "weighted": {"ratio": "w"}, "nexcp": {"rho": 0.97}}
 RULES = {"aci": plain.ACI, "dtaci": plain.DtACI}
@@ -92,3 +92,13 @@ def test_a_composition_claims_no_guarantee_of_its_parts():
         promises.append(monitor.status()["guarantee"]["promise"])
     assert len(set(promises)) == 3
     assert promises[-1].startswith("None")
+
+
+@pytest.mark.parametrize("calibration", [20, 1000, 1500])
+def test_estimated_weights_follow_a_window_that_another_method_slides(calibration):
+    frame = log("regression", 4000, change=2000)
+    implied, stated = (
+        cpmon.replay(frame, warmup=calibration, method="weighted+aci", options=options).rows
+        for options in ({}, {"window": 1000})
+    )
+    assert implied.equals(stated)

@@ -16,11 +16,13 @@ class Table:
         classify = fit is CLASSES
         setup = Setup(alpha, 0, classify, ("a", "b", "c") * classify, (), np.zeros(0, bool))
         self.guard, self.fit, self.threshold = Guard(setup, ceiling), np.array([fit]), np.array([threshold])
-        setup.pending.compact(np.zeros(0, int), rows)
+        setup.pending.resize(0, rows)
 
     def send(self, row, label=np.nan):
         slot, nothing = np.array([row]), np.zeros((1, 0))
-        block = Block(~np.isnan([label]), slot, slot, np.array([label], float), nothing, nothing, nothing)
+        block = Block(
+            ~np.isnan([label]), slot, slot, np.array([label], float), nothing, nothing, nothing, nothing
+        )
         return self.guard.widen(block, self.fit, self.threshold)[0]
 
     def play(self, labels):

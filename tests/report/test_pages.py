@@ -8,6 +8,7 @@ import pytest
 
 import cpmon
 from cpmon import report
+from cpmon.monitor import runtime_of
 from cpmon.plugin import Regime
 from cpmon.report import pages
 from cpmon.watch import explanation
@@ -164,11 +165,11 @@ def test_ten_million_rows_with_every_list_full_stay_under_6_mb():
             "label": label,
         }
         monitor.record(pl.DataFrame(rows))
-    for model in monitor.bound.fleet.models():
+    for part in runtime_of(monitor).flow.router.parts():
         # No log makes the detector change its mind this often.
         for row in np.sort(rng.integers(1_250_000, size=1000)).tolist():
             change = {"row": row, "regime": rng.choice([*Regime.__members__]).item(), "method": "split"}
-            model.tracks[0].changes.append(change | {"why": "so " * 20, "evidence": "moved " * 50})
+            part.pipelines[0].changes.append(change | {"why": "so " * 20, "evidence": "moved " * 50})
     summary = monitor.status()
     assert summary["predictions"] == 10_000_000
     assert all(len(part["alarms"]) == 1000 for part in summary["parts"])

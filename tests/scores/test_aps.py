@@ -17,7 +17,9 @@ def scores(plugin, probabilities, seed=0, **options):
     count, rows = len(outputs), np.arange(len(outputs))
     setup = Setup(0.1, seed, True, tuple(map(str, range(outputs.shape[1]))), (), np.zeros(0, bool))
     nothing = np.zeros((count, 0))
-    block = Block(np.zeros(count, bool), rows, rows, np.full(count, np.nan), outputs, nothing, nothing)
+    block = Block(
+        np.zeros(count, bool), rows, rows, np.full(count, np.nan), outputs, nothing, nothing, nothing
+    )
     return plugin(setup, plugin.Options(**options)).score(block), np.array([uniform(seed, i) for i in rows])
 
 

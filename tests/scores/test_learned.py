@@ -203,7 +203,9 @@ def calibrated(label, outputs, features):
     names = tuple(f"x_{j}" for j in range(features.shape[1]))
     setup = Setup(0.1, 0, bool(classes), classes, names, np.zeros(len(names), bool))
     score = Learned(setup, Options())
-    block = Block(rows >= 0, rows, rows - len(rows), label, outputs, features.astype("f4"), outputs[:, :0])
+    block = Block(
+        rows >= 0, rows, rows - len(rows), label, outputs, features.astype("f4"), outputs[:, :0], rows
+    )
     return score, score.calibrate(block)
 
 

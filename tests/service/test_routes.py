@@ -9,6 +9,7 @@ import pytest
 
 import cpmon
 import traffic
+from cpmon.runtime import Runtime
 from cpmon.service import batches
 from cpmon.service.registry import Registry
 from cpmon.service.routes import Routes
@@ -213,7 +214,7 @@ def test_names_that_cannot_be_text_everywhere_are_refused(api, name):
 
 
 def test_a_stuck_monitor_holds_up_nothing_else(tmp_path, monkeypatch):
-    entered, release, record = threading.Event(), threading.Event(), cpmon.Monitor.record
+    entered, release, record = threading.Event(), threading.Event(), Runtime.record
 
     def stuck(monitor, rows):
         receipt = record(monitor, rows)
@@ -221,7 +222,7 @@ def test_a_stuck_monitor_holds_up_nothing_else(tmp_path, monkeypatch):
         release.wait(30)
         return receipt
 
-    monkeypatch.setattr(cpmon.Monitor, "record", stuck)
+    monkeypatch.setattr(Runtime, "record", stuck)
     padded = json.dumps([{"prediction": 1}]).encode().ljust(1024)
     with in_thread(tmp_path, limits={"body_bytes": 1024}) as api:
         api.ok("predict", [{"prediction": 1}], "slow")
@@ -247,7 +248,7 @@ def test_a_call_that_fails_midway_is_undone(api, monkeypatch, caplog, error):
 
     api.ok("calibrate", CALIBRATION)
     with monkeypatch.context() as patch:
-        patch.setattr(cpmon.Monitor, "record", fail)
+        patch.setattr(Runtime, "record", fail)
         assert api.rows("record", [{"id": 1, "prediction": 1}]).json()["status"] == 500
     assert "out of order" in caplog.text
     assert api.summary()["predictions"] == 0

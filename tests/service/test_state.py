@@ -8,6 +8,7 @@ import pytest
 
 import cpmon
 import traffic
+from cpmon.runtime import Runtime
 from cpmon.service import store
 from cpmon.service.batches import Batch
 from cpmon.service.problems import StateError, Unavailable
@@ -60,9 +61,9 @@ def test_sets_stand_as_issued_when_a_newer_version_would_make_others(tmp_path, m
     first = send(registry, "predict", rows)
     crash(registry)
 
-    calibrate = cpmon.Monitor.calibrate
+    calibrate = Runtime.calibrate
     halved = lambda monitor, rows: calibrate(monitor, rows.with_columns(pl.col("label") / 2))  # noqa: E731
-    monkeypatch.setattr(cpmon.Monitor, "calibrate", halved)
+    monkeypatch.setattr(Runtime, "calibrate", halved)
     with Registry(tmp_path, settings) as registry:
         assert send(registry, "predict", [{"id": 2, "prediction": 0}])["rows"][0]["upper"] == 9
         assert send(registry, "predict", rows) == first
@@ -137,7 +138,7 @@ def test_an_idle_monitor_rests(tmp_path, monkeypatch):
     rested = []
     with Registry(tmp_path, SPLIT) as registry:
         send(registry, "record", [{"prediction": 0}])
-        monkeypatch.setattr(cpmon.Monitor, "rest", lambda monitor: rested.append(monitor.name))
+        monkeypatch.setattr(Runtime, "rest", lambda monitor: rested.append(monitor.config.name))
         assert until(lambda: rested) == ["m"]
 
 
@@ -155,7 +156,7 @@ def test_a_failed_snapshot_loses_nothing(state, monkeypatch, caplog):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(cpmon.Monitor, "save", full)
+        patch.setattr(Runtime, "save", full)
         Registry(state, SPLIT).close()
     assert "No space left" in caplog.text
     assert [path.name for path in state.glob("*.npz")] == ["monitor-1-1.npz"]

@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import cpmon
 from clusters import collected, fleet, shuffled
+from cpmon.monitor import runtime_of
 from cpmon.watch.metrics import families
 
 pytestmark = pytest.mark.slow
@@ -100,7 +101,7 @@ def test_each_key_equals_a_live_monitor(uninterrupted):
         monitor = cpmon.Monitor(name)
         wanted = live(events, monitor).sort("id")
         assert_frame_equal(results.filter(model=name).select(wanted.columns), wanted, check_exact=True)
-        monitor.serves = False
+        runtime_of(monitor).serves = False
         assert metrics.summaries()[name] == monitor.status()
 
 

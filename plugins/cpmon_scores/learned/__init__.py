@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cpmon.plugin import Array, Block, Floats, Ints, Options, Score, Setup, hookimpl
+from cpmon.plugin import Array, Block, Floats, Ints, Options, Score, Setup, grown, hookimpl, read_only
 from cpmon_scores.learned import classes, inputs, intervals, network, recent, stack
 from cpmon_scores.learned.records import Events, Learners
-from cpmon_shared.kernels import Packed, read_only
+from cpmon_shared.kernels import Packed
 
 _REHEARSED = 1000
+_MEMORY = Learners._fields.index("memory")
 
 
 class Learned(Score):
@@ -32,13 +33,14 @@ class Learned(Score):
     """
 
     name = "learned"
-    reliable = True
     state = ("learners", "trust")
 
     def __init__(self, setup: Setup, options: Options) -> None:
         super().__init__(setup, options)
-        self.learners = list(self._new_learners())
         count = len(setup.categorical) + 1
+        self._outputs = len(setup.classes) + 1 if setup.classify else intervals.OUTPUTS
+        self._memory_size = network.memory_size(count, self._outputs)
+        self.learners = list(self._new_learners(0))
         if setup.classify:
             self.trust = [stack.new_stacks(*classes.PRIORS)]
             self._scratch: Packed = tuple(classes.new_scratch(count, len(setup.classes)))
@@ -55,18 +57,30 @@ class Learned(Score):
 
     @hookimpl
     def score(self, block: Block) -> Floats:
+        if len(self.learners[_MEMORY]) < self._memory_size:
+            self._make_room(len(block))
         events = block.is_label, block.slot, block.row, block.label, block.outputs, block.features
         return self._scan(self.learners, self._kept.values, events)
 
     def calibrate(self, block: Block) -> Floats:
         """Predict each row before learning from it. Then rehearse late labels, to learn what to trust."""
+        self._make_room(len(block))
         learners = Learners(*self.learners)
         inputs.survey(learners.codebook, block.take(slice(_REHEARSED)))
         codebook, last = learners.codebook.copy(), block.take(slice(-_REHEARSED, None))
         fit = self._rehearse(learners, block, 0)
         for delay in stack.AGES[:0:-1]:
-            self._rehearse(self._new_learners()._replace(codebook=codebook.copy()), last, delay)
+            self._rehearse(self._new_learners(len(last))._replace(codebook=codebook.copy()), last, delay)
         return fit
+
+    def _make_room(self, labels: int) -> None:
+        """The memory grows with the labels, since a monitor may have thousands of small groups."""
+        learners = Learners(*self.learners)
+        if (rows := learners.recent["labels"].item() + labels) > len(learners.memory):
+            memory, targets = (
+                grown(each, rows)[: self._memory_size] for each in (learners.memory, learners.targets)
+            )
+            self.learners = list(learners._replace(memory=memory, targets=targets))
 
     def _rehearse(self, learners: Learners, block: Block, delay: int) -> Floats:
         """Play labelled rows to new learners, each label after `delay` more rows, and return the fits."""
@@ -84,12 +98,13 @@ class Learned(Score):
         run(tuple(learners), tuple(self.trust), self._scratch, kept, events, fit)
         return fit
 
-    def _new_learners(self) -> Learners:
+    def _new_learners(self, rows: int) -> Learners:
+        """Return learners that can remember so many rows."""
         setup, count = self.setup, len(self.setup.categorical) + 1
-        outputs = len(setup.classes) + 1 if setup.classify else intervals.OUTPUTS
+        outputs = self._outputs
         codebook = inputs.new_codebook(setup.categorical, network.bin_count(count))
         weights = network.new_weights(count, outputs, setup.seed)
-        memory = network.new_memory(count, 4 * outputs)
+        memory = np.zeros((min(rows, self._memory_size), count), np.uint8)
         targets: Array
         if setup.classify:
             targets = np.zeros((len(memory), outputs), np.float32)

@@ -39,9 +39,9 @@ def new_weights(inputs: int, outputs: int, seed: int) -> Array:
     return np.stack([table, table])
 
 
-def new_memory(inputs: int, target_bytes: int) -> Array:
-    """Return room for the codes of the latest labelled rows: about 40 kB, with their targets."""
-    return np.zeros((min(max(40_000 // (inputs + target_bytes), 256), 2048), inputs), np.uint8)
+def memory_size(inputs: int, outputs: int) -> int:
+    """Return how many of the latest labelled rows are remembered: about 40 kB of codes and targets."""
+    return min(max(40_000 // (inputs + 4 * outputs), 256), 2048)
 
 
 @scan

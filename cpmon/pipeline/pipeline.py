@@ -1,0 +1,132 @@
+"""What one part has learned at one alpha, and its stages of life: collecting rows, warming up, calibrated."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cpmon.engine.block import Block
+from cpmon.engine.state import Stateful
+from cpmon.errors import guarded
+from cpmon.pipeline.forecaster import Forecaster, WarmUp
+from cpmon.pipeline.issuing import Forecast
+from cpmon.pipeline.sample import Quota, Rows, Sample, times_of
+from cpmon.pipeline.selection import Change
+from cpmon.plugin.kinds import Regime, Setup
+from cpmon.plugin.observers import Calibration
+from cpmon.plugin.recipe import Recipe
+
+WarmedUp = tuple[int, Calibration]
+"""How many events of a block a warm-up took to its end, and the calibration that follows it."""
+
+
+class Pipeline(Stateful):
+    """Turns blocks into forecasts. It is changed through `Transaction.run` only."""
+
+    state = {
+        "quota": "quota",
+        "calibration_rows": "calibration_rows",
+        "collecting": "collecting",
+        "per": "_per",
+        "categorical": "_categorical",
+        "changes": "changes",
+    }
+
+    def __init__(self, recipe: Recipe, setup: Setup, keeps_sample: bool) -> None:
+        """With `keeps_sample` the calibration rows are kept once used, for a later version to start from."""
+        self._recipe, self._setup, self._keeps_sample = recipe, setup, keeps_sample
+        self.forecaster: Forecaster | None = None
+        self.warm_up: WarmUp | None = None
+        self.sample, self.quota = Sample(), Quota(recipe.config.warmup, recipe.alpha)
+        self.calibration_rows = 0
+        """How many rows the present calibration has, so far."""
+        self.collecting = False
+        """Whether further calibration rows add to the sample. Otherwise they replace it."""
+        self._per, self._categorical = "pool", [False] * len(setup.features)
+        self.changes: list[Change] = []
+        """The latest changes of regime."""
+
+    def take_sample(self, sample: Sample, collecting: bool) -> None:
+        """Drop what has been learned. The next prediction calibrates on these rows."""
+        self.forecaster = self.warm_up = None
+        self.sample, self.calibration_rows, self.collecting = sample, len(sample), collecting
+
+    def start(self, since: int, position: int, categorical: list[bool]) -> Calibration | None:
+        """Get ready for the prediction `since`: calibrate on the sample, or else begin to warm up."""
+        self.collecting = False
+        if len(self.sample):
+            return self._calibrate(since, position, categorical)
+        self.warm_up = WarmUp(self._recipe, self._own_setup(), self.quota.most)
+        return None
+
+    def run(self, block: Block, all_teach: bool) -> tuple[Forecast, ...]:
+        """Take a block, unless the pipeline is warming up. While it collects rows, only labels can come."""
+        return self.forecaster.run(block, all_teach) if self.forecaster else ()
+
+    def run_warm_up(
+        self, block: Block, rows: int, categorical: list[bool]
+    ) -> tuple[list[Forecast], WarmedUp | None]:
+        """Issue sets from the labels so far, and calibrate the plugins at the label that completes the sample.
+
+        `rows` is how many predictions the part has made by the end of the block.
+        """
+        assert self.warm_up is not None
+        places = np.flatnonzero(block.tags["matured"])
+        missing = self.quota.missing(times_of(block)[places])
+        labels = block.take(places[:missing])
+        self.quota.count(times_of(labels))
+        self.sample = self.sample.plus(Rows.of_labels(labels))
+        self.calibration_rows += len(labels)
+        if missing is None:
+            return [*self.warm_up.run(block)], None
+
+        cut = int(places[missing - 1]) + 1
+        forecasts, rest = self.warm_up.run(block.take(slice(cut))), block.take(slice(cut, None))
+        since, position = rows - int(np.count_nonzero(~rest.is_label)), int(block.tags["position"][cut - 1])
+        calibration = self._calibrate(since, position, categorical)
+        return [*forecasts, *self.run(rest, False)], (cut, calibration)
+
+    def catch_up(self) -> None:
+        if self.forecaster:
+            self.forecaster.catch_up()
+
+    def _calibrate(self, since: int, position: int, categorical: list[bool]) -> Calibration:
+        recipe, policy, self._categorical = self._recipe, self._recipe.policy, categorical
+        rows, setup = self.sample.block(self._setup.seed), self._own_setup()
+        self._per = recipe.config.calibrate_per or (
+            "class"
+            if policy and guarded(policy.plugin.name, policy.plugin.per_class, setup, rows)
+            else "pool"
+        )
+        self.forecaster, self.warm_up = Forecaster(recipe, setup, self._per, self.changes), None
+        effective_size = self.forecaster.calibrate(rows, since)
+        self.forecaster.export()  # state that cannot be kept is refused now, and not at some later call
+        self.calibration_rows, self.sample = len(rows), self.sample if self._keeps_sample else Sample()
+        if self.changes and self.changes[-1]["regime"] != Regime.stationary.name:
+            change = {
+                "row": position,
+                "regime": Regime.stationary.name,
+                "method": self.forecaster.active().name,
+            }
+            self.changes.append(change | {"why": "", "evidence": "It was calibrated again.", "features": []})
+        return Calibration(since, position, rows, effective_size, self._per)
+
+    def _own_setup(self) -> Setup:
+        return replace(self._setup, categorical=np.array(self._categorical, np.bool_))
+
+    def export(self) -> dict[str, Any]:
+        return super().export() | {
+            "sample": self.sample.export(),
+            "warm_up": self.warm_up and self.warm_up.export(),
+            "forecaster": self.forecaster and self.forecaster.export(),
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        super().restore(saved)
+        self.sample, self.forecaster, self.warm_up = Sample.restored(saved["sample"]), None, None
+        if saved["warm_up"]:
+            self.warm_up = WarmUp(self._recipe, self._own_setup(), self.quota.most)
+            self.warm_up.restore(saved["warm_up"])
+        if saved["forecaster"]:
+            self.forecaster = Forecaster(self._recipe, self._own_setup(), self._per, self.changes)
+            self.forecaster.restore(saved["forecaster"])

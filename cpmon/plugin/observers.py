@@ -1,0 +1,112 @@
+"""The kind of plugin that watches the issued sets, and what it is shown."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from cpmon.engine.block import Block
+from cpmon.engine.jit import Bools, Floats, Ints
+from cpmon.plugin.kinds import Plugin
+
+LISTED = 1000
+"""How many of the latest alarms, incidents and changes of regime a summary lists."""
+EXPECTED_MISSES = 5
+"""A verdict is `unknown` until a healthy method would have missed this many labels."""
+
+
+def negligible_miss_rate(alpha: float) -> float:
+    """Return the miss rate up to which sets are always said to hold: a tenth above alpha."""
+    return min(1.1 * alpha, (1 + alpha) / 2)
+
+
+class Issued(NamedTuple):
+    """A block of events from all of a monitor's parts, with the sets that were issued for them.
+
+    Arrays of shape (events, 3) have a column for each watched method: `OWN`, `BASELINE` and `SERVED_ALREADY`.
+    A label that is held until its cohort has matured comes twice: first with its weight, and later as evidence.
+    """
+
+    block: Block
+    part: Ints
+    """The number of the event's part, which is one model version of one group."""
+    position: Ints
+    """How many predictions the group had made before this one or, at a label, up to its version's latest."""
+    time: Floats
+    """The prediction's timestamp in seconds, or else the clock at its arrival, or NaN."""
+    weight: Floats
+    """How many rows a label stands for in the counts. It is 0 at a prediction."""
+    sets: Floats
+    """The monitor's own set, or in an audit the logged one: two bounds, or a bit for each class with 32 to a cell."""
+    size: Floats
+    """Shape (events, 3): the width or the number of classes, or NaN where the method has no set for the row."""
+    missed: Bools
+    """Shape (events, 3): whether the event is a label outside the method's set."""
+    evidence: Bools
+    """Shape (events, 3): whether the event is a label of a fair and matured sample, which can speak for all rows."""
+    clock: float
+    """The present in seconds, where the caller keeps it, as the service does. Otherwise it is NaN."""
+    names: Callable[[int], tuple[str | None, str | None]]
+    """Returns the group and the model version of a part."""
+
+
+class SetAside(NamedTuple):
+    """Rows that the monitor could not use."""
+
+    reason: Sequence[str]
+    is_label: Bools
+    time: Floats
+    """Each row's own time in seconds, or NaN."""
+    clock: float
+
+
+class Calibration(NamedTuple):
+    """What a part's sets are made from, starting at one of its rows."""
+
+    since: int
+    """The first `block.row` that it holds for."""
+    position: int
+    """The same moment, as `Issued.position` counts."""
+    rows: Block | None = None
+    """The labelled rows, or None if the part is new or has only been given them, and is not calibrated yet."""
+    effective_size: int = 0
+    """How many independent rows they are worth."""
+    per: str = "pool"
+    """What has thresholds of its own: `pool`, `segment` or `class`."""
+
+
+class Standing(NamedTuple):
+    """How one watched method does of late."""
+
+    verdict: str
+    """`ok`, `unknown` or `failing`."""
+    labels: int
+    misses: int
+    tolerated: float
+    """The highest miss rate that would never be called failing."""
+
+
+class Assessment(NamedTuple):
+    """What an observer says of one part."""
+
+    standings: Sequence[Standing]
+    """One for each watched method."""
+    judged: bool
+    """Whether the part has had labels enough to be judged in the place of the versions before it."""
+    alarms: Sequence[Mapping[str, Any]] = ()
+    """Each has a `row`, a `cleared` row or None, and the number of its `method`, or None for the served one."""
+
+    def checked(self) -> "Assessment":
+        if [each.verdict in ("ok", "unknown", "failing") for each in self.standings] != [True] * 3:
+            raise ValueError("it must return three standings, each with the verdict ok, unknown or failing")
+        return self
+
+
+class Observer(Plugin):
+    """A plugin that implements any of the observers' hooks. It changes no set, and if it raises, no answer is lost.
+
+    A monitor has one instance for all its parts. What `report` returns is shown under `details` in the summary.
+    """
+
+    gauges: ClassVar[Mapping[str, str]] = {}
+    """The keys of `report` that become gauges named `cpmon_<observer>_<key>`, and a sentence on each."""
+    every_alpha: ClassVar[bool] = False
+    """Whether each of several alphas gets an instance. Otherwise only the first is watched."""

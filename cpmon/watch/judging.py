@@ -1,0 +1,75 @@
+"""Holds each label against the sets that were issued for it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cpmon.engine.block import LOGGED, Arrays, Block
+from cpmon.engine.jit import Bools, Direct, Floats, read_only, scan
+from cpmon.engine.sets import BASELINE, CELLS, METHODS, OWN, SERVED_ALREADY, THRESHOLD, holds, size_of
+from cpmon.labels.selection_bias import speaks_of
+from cpmon.pipeline.issuing import Issuer, Place
+from cpmon.plugin.observers import Issued
+
+_HUGE = 1e290
+"""A larger set counts as infinite, so that the sum of sizes stays finite."""
+
+
+def judge(
+    block: Block,
+    issuer: Issuer,
+    level: int,
+    clock: float,
+    names: Callable[[int], tuple[str | None, str | None]],
+) -> Issued:
+    """Return a block with its sets at one alpha. The result stays valid after slots and records have moved."""
+    place, shape, tags = issuer.places[level], (len(block), len(METHODS)), block.tags
+    found: Any = (
+        np.empty((len(block), place.cells)),
+        np.empty(shape),
+        np.empty(shape, np.bool_),
+        np.empty(shape, np.bool_),
+    )
+    # What the model serves is meant for one level only, which is taken to be the first.
+    _JUDGE.call(block.arrays(), place, issuer.answers.values, issuer.baselines.values, level == 0, found)
+    sets, size, missed, evidence = map(read_only, found)
+    events = tags["part"], tags["position"], tags["time"], tags["weight"]
+    return Issued(block, *events, sets, size, missed, evidence, clock, names)
+
+
+@scan
+def _judge(
+    block: Arrays,
+    place: Place,
+    answers: Floats,
+    baselines: Floats,
+    watches_logged: bool,
+    found: tuple[Floats, Floats, Bools, Bools],
+) -> None:
+    sets, sizes, missed, evidence = found
+    classify, cells, forecasts = place.classify, place.cells, baselines.shape[1] > 0
+    for i in range(len(sets)):
+        tag, slot, label, is_label = block.tags[i], block.slot[i], block.label[i], block.is_label[i]
+        for cell in range(cells):
+            sets[i, cell] = answers[tag["record"], place.answer + CELLS + cell]
+        own = baseline = logged = np.nan
+        missed[i, OWN] = missed[i, BASELINE] = missed[i, SERVED_ALREADY] = False
+        if forecasts:
+            own = size_of(sets, i, 0, cells, classify)
+            baseline = size_of(baselines, slot, place.baseline, cells, classify)
+            if classify:
+                own = np.inf if answers[tag["record"], place.answer + THRESHOLD] == np.inf else own
+                baseline = np.inf if baselines[slot, place.baseline + cells] else baseline
+            if is_label:
+                missed[i, OWN] = not holds(sets, i, 0, label, classify)
+                missed[i, BASELINE] = not holds(baselines, slot, place.baseline, label, classify)
+        if watches_logged and not np.isnan(block.columns[i, LOGGED]):
+            logged = size_of(block.columns, i, LOGGED, cells, classify)
+            missed[i, SERVED_ALREADY] = is_label and not holds(block.columns, i, LOGGED, label, classify)
+        for method, size in ((OWN, own), (BASELINE, baseline), (SERVED_ALREADY, logged)):
+            sizes[i, method] = np.inf if size > _HUGE else size
+            evidence[i, method] = tag["matured"] & (size == size) & speaks_of(method, tag["bias"])
+
+
+_JUDGE = Direct(_judge)
