@@ -73,7 +73,7 @@ def _since(summary: Summary, drawn: list[Series]) -> str:
     for series in drawn:
         if summary["verdict"] == "failing" and explanation.title(series.part) == named:
             raised = explanation.alarms(series.part, series.part["served"], series.end)
-            return " ".join(series.when(raised[-1][0]))
+            return " ".join(series.when(raised[-1][0])) if raised else ""
     return ""
 
 
