@@ -16,7 +16,7 @@ import numpy as np
 from cpmon.config import Config
 from cpmon.engine.block import Block
 from cpmon.engine.events import KIND, LABEL_TIME, LONE_LABEL, PREDICTION, TIME, Outcome
-from cpmon.engine.jit import Floats, Ints
+from cpmon.engine.jit import Floats, Ints, read_only
 from cpmon.engine.ledger import ADMIT, Ledger
 from cpmon.engine.records import NONE
 from cpmon.engine.state import Stateful
@@ -151,9 +151,8 @@ class Flow(Stateful):
             ].tolist()
             kinds = events[unused, KIND]
             times = np.where(kinds == LONE_LABEL, events[unused, LABEL_TIME], events[unused, TIME])
-            self._backlog.notify(
-                Notice("set_aside", (SetAside(reasons, kinds != PREDICTION, times, self.clock),))
-            )
+            rows = SetAside(tuple(reasons), read_only(kinds != PREDICTION), read_only(times), self.clock)
+            self._backlog.notify(Notice("set_aside", (rows,)))
 
     # Undoing a call
 
