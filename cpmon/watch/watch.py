@@ -41,18 +41,19 @@ class Watchers(Stateful):
         self.failures: dict[str, str] = {}
         """The last error of each observer that has raised."""
         self._failing: list[str] = []
-        """The observers that did not take the last thing that they were shown."""
+        """The observers that have raised, and have not taken a batch since."""
 
     def notify(self, hook: str, arguments: tuple[Any, ...]) -> None:
         if hook in ("observe", "restart", "forget"):
             getattr(self.counters, hook)(arguments[0])
         for name, provider in self._providers[hook]:
-            self._failing = [each for each in self._failing if each != name]
+            if hook == "observe":
+                self._failing = [each for each in self._failing if each != name]
             try:
                 provider(*arguments)
             except Exception as error:
                 self.failures[name] = _blamed(name, hook, error)
-                self._failing.append(name)
+                self._failing = sorted({*self._failing, name})
 
     def assess(self, part: int) -> tuple[list[Assessment], list[str]]:
         """Return what the observers say of a part, and the errors of those that should have spoken and cannot."""
