@@ -82,7 +82,9 @@ def _of_parts(flow: "Flow", serves: bool, errors: list[str]) -> Summary:
         [p for p in parts if not p["retired"]],
     )
     result |= _pooled(config, counts, totals, recent, in_use or parts, serves, flow.layout.forecasts)
-    result["verdict"] = worst([result["verdict"], *flow.watch.incidents.verdicts(None)])
+    live = (number for number, part in zip(numbers, main, strict=True) if not part["retired"])
+    incidents = (verdict for number in (None, *live) for verdict in flow.watch.incidents.verdicts(number))
+    result["verdict"] = worst([result["verdict"], *incidents])
     for name, figures in result["methods"].items():
         figures["tolerated_coverage"] = latest["methods"].get(name, {}).get("tolerated_coverage")
     if len(main) > 1:
