@@ -79,14 +79,19 @@ class Incidents(Stateful):
 
     def verdicts(self, part: int | None) -> list[str]:
         """Return what the open incidents that concern this part make of its verdict."""
+        return [KINDS[each["kind"]] for each in self.open_on(part)]
+
+    def open_on(self, part: int | None) -> list[dict[str, Any]]:
         return [
-            KINDS[each["kind"]]
-            for each in self.listed
-            if each["closed"] is None and each["part"] in (None, part)
+            _shown(each) for each in self.listed if each["closed"] is None and each["part"] in (None, part)
         ]
 
     def shown(self) -> list[dict[str, Any]]:
-        return [{key: value for key, value in each.items() if key != "part"} for each in self.listed]
+        return [_shown(each) for each in self.listed]
+
+
+def _shown(incident: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in incident.items() if key != "part"}
 
 
 def _checked(details: dict[str, Any]) -> dict[str, Any]:

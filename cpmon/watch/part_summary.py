@@ -55,6 +55,7 @@ def of_part(flow: "Flow", part: Part, level: int, serves: bool) -> PartSummary:
     result = blank(layout.config) | headline(counts, methods, serves, counters.still_logged(part.number))
     result |= {
         "verdict": worst([result["verdict"], *flow.watch.incidents.verdicts(part.number)]),
+        "incidents": copy.deepcopy(flow.watch.incidents.open_on(part.number)),
         "alpha": layout.config.alpha[level],
         "task": "classification" if layout.classes else "regression",
         "method": result["own"],
