@@ -72,7 +72,9 @@ def show(result: Replay, as_json: bool) -> None:
         _print_json(summary)
         return
     console = _console()
-    verdict = text(f" {summary['verdict'].upper()} ", f"bold reverse {_STYLES[summary['verdict']]}")
+    verdict = text(
+        f" {summary['verdict'].replace('_', ' ').upper()} ", f"bold reverse {_STYLES[summary['verdict']]}"
+    )
     console.print(verdict, text(summary["name"], "bold"))
     console.print(text(explanation.headline(summary)))
     for warning in summary.get("warnings", ()):
@@ -186,7 +188,7 @@ def _parts(summary: Summary) -> Table:
             f"{part['labelled']:,}",
             *recent,
             part["regime"],
-            text(state, _STYLES[state]),
+            text(state.replace("_", " "), _STYLES[state]),
         )
     table.caption = f"and {len(parts) - SHOWN_PARTS:,} more" if len(parts) > SHOWN_PARTS else None
     return table
