@@ -8,8 +8,9 @@ import polars as pl
 
 from cpmon.engine.block import Block
 from cpmon.engine.jit import Floats
+from cpmon.monitor import Monitor
 from cpmon.plugin.hookspecs import hookimpl
-from cpmon.plugin.kinds import Detector, Method, Score
+from cpmon.plugin.kinds import Choice, Detector, Method, Policy, Score
 from cpmon.testing.trial import CALIBRATION, ROWS, Trial, play, rounds
 
 REPEATS = 30
@@ -60,16 +61,19 @@ def no_look_ahead(trial: Trial) -> None:
 
 
 def cuts_do_not_matter(trial: Trial) -> None:
-    """One event a call, many a call and all in one give the same results, to the bit."""
-    log, singly = trial.log(), []
+    """Many events a call and all in one give the same results, to the bit."""
     remedy = "Learn at each event, refit only at a `period`, and keep no slot or array of a block."
-    _same(trial.usual, trial.replay(log).rows.to_dicts(), "With all events in one call", remedy)
-    monitor = trial.monitor(log)
-    for predictions, labels in rounds(log):
+    _same(trial.usual, trial.replay(trial.log()).rows.to_dicts(), "With all events in one call", remedy)
+
+
+def single_events_agree(trial: Trial) -> None:
+    """`predict_one` and `observe_one` give the same results as calls with many rows."""
+    monitor, singly = trial.monitor(log := trial.log()), []
+    for number, (predictions, labels) in enumerate(rounds(log)):
         singly += [monitor.predict_one(row)._asdict() for row in predictions.to_dicts()]
-        for part in labels.iter_slices(1 if len(labels) < 10 else 7):
-            monitor.observe(part)
-    _same(trial.usual, singly, "With one prediction a call", remedy)
+        for label in labels.to_dicts():
+            monitor.observe_one(label["id"], label["label"]) if number % 8 else monitor.observe([label])
+    _same(trial.usual, singly, "With single events", "Expect blocks of one event, and labels before it.")
 
 
 def resume_equals_run(trial: Trial) -> None:
@@ -103,6 +107,34 @@ def takes_odd_rows(trial: Trial) -> None:
         monitor.status()
     segmented = trial.monitor(log.with_columns(place=pl.lit("old")), segment="place", calibrate_per="segment")
     segmented.predict(log[CALIBRATION:].with_columns(place=pl.lit("new")))
+
+
+def serves_as_candidate(trial: Trial) -> None:
+    """A method that a policy picks now and then gives the sets that it gives when it is pinned."""
+    if not issubclass(trial.plugin, Method):
+        raise Skipped("It is not a method.")
+    # The other rows get infinite sets, so misses stay rarer than alpha and the guard widens nothing.
+    name = trial.plugin.name
+    both = [Choice("nexcp" if name == "split" else "split", {"window": 1}), Choice(name)]
+    members = {"choices": lambda *_: both, "select": lambda _, block, regime: block.row % 11 == 0}
+    policy = type("Seldom", (Policy,), {"name": "conformance policy", **members})
+    log = trial.log().drop("timestamp", "label_timestamp")  # with times, a policy would hold labels back
+    pinned = trial.replay(log).rows
+    picked = trial.replay(log, method="conformance policy", plugins=[trial.plugin, policy]).rows
+    # Under a policy no set is empty.
+    filled = pl.col("set").list.len() > 0 if "set" in picked else pl.col("lower") <= pl.col("upper")
+    compared = pinned.select(filled).to_series() & (picked["method"] == name)
+    given = picked.filter(compared).drop("regime").to_dicts()
+    _same(pinned.filter(compared), given, "Among its rows as a candidate", "Check `uses_features`.")
+
+
+def takes_a_sliding_window(trial: Trial) -> None:
+    """A method that has the option `window` also works with a short one that slides."""
+    if not issubclass(trial.plugin, Method) or "window" not in trial.plugin.Options.model_fields:
+        raise Skipped("It is not a method with the option `window`.")
+    sliding = Trial(trial.plugin, trial.task, {**trial.given, f"{trial.plugin.name}.window": 50})
+    cuts_do_not_matter(sliding)
+    resume_equals_run(sliding)
 
 
 def scores_invert(trial: Trial) -> None:
@@ -159,14 +191,64 @@ def quiet_on_exchangeable_data(trial: Trial) -> str:
     return found
 
 
+def _findings(trial: Trial, monitor: Monitor) -> dict[str, Any]:
+    """Return what an observer has made of the events so far, unless it has failed."""
+    summary, name = monitor.status(), trial.plugin.name
+    if failures := [note for note in summary["notes"] if f"{name!r} failed" in note]:
+        raise Broken(failures[0])
+    kinds = sorted(each["kind"] for each in summary["incidents"] if each["closed"] is None)
+    return {"report": summary["details"].get(name, {}), "open": kinds, "alarms": summary["alarms"]}
+
+
+def observes(trial: Trial) -> None:
+    """An observer takes a log without an error, and reports a number or None for each of its gauges."""
+    report = _findings(trial, trial.replay(trial.log()).monitor)["report"]
+    for key in getattr(trial.plugin, "gauges", ()):
+        if not isinstance(report.get(key, ""), int | float | None):
+            raise Broken(f"`report` gives no number for the gauge {key!r}. Give None while there is none.")
+
+
+def changes_no_set(trial: Trial) -> None:
+    """The sets are those of a monitor without the observer."""
+    without = trial.replay(trial.log(), observers=(), options={}).rows
+    _same(without, trial.usual.to_dicts(), "With the observer", "Make each `Need` optional and unbounded.")
+
+
+def finds_the_same(trial: Trial) -> None:
+    """An observer's report, open incidents and alarms depend neither on the batches nor on saving and loading."""
+    expected = _findings(trial, trial.replay(log := trial.log()).monitor)
+    for resumes, when in enumerate(("In small batches", "After a save and a load")):
+        monitor = trial.monitor(log)
+        for number, each in enumerate(rounds(log)):
+            monitor = trial.resumed(monitor) if resumes and number % 4 == 0 else monitor
+            play(monitor, *each)
+            found = _findings(trial, monitor)
+        if found != expected:
+            raise Broken(f"{when} it finds {found}, and not {expected}. Count each event, in `state`.")
+
+
+def takes_parts_and_bad_rows(trial: Trial) -> None:
+    """Groups, versions that are dropped, several alphas and rejected rows raise no error."""
+    monitor = trial.monitor(log := trial.log(), by="x_kind", max_versions=2, alpha=(0.1, 0.2))
+    # A version makes way only after its group has had 1,000 predictions without it.
+    rows = pl.concat([log] * 4 + [log[:3].with_columns(pl.col("^(prediction|p_a)$") * np.nan)])
+    for version in range(4):
+        monitor.predict(rows.drop("id", "timestamp", "label_timestamp").with_columns(model_version=version))
+    _findings(trial, monitor)
+
+
+OBSERVER_CHECKS = (observes, changes_no_set, finds_the_same, takes_parts_and_bad_rows)
 CHECKS = (
     runs,
     runs_repeat,
     no_look_ahead,
     cuts_do_not_matter,
+    single_events_agree,
     resume_equals_run,
     instances_share_nothing,
     takes_odd_rows,
+    serves_as_candidate,
+    takes_a_sliding_window,
     scores_invert,
     covers_exchangeable_data,
     quiet_on_exchangeable_data,

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from cpmon.errors import CalibrationWarning, InputError
+from cpmon.plugin import Detector, Method, Observer, Plugin, Policy, Score
 from cpmon.plugin.catalogue import Catalogue
-from cpmon.plugin.kinds import Detector, Method, Plugin, Policy, Score
-from cpmon.testing.checks import CHECKS, Broken, Skipped, runs
+from cpmon.testing.checks import CHECKS, OBSERVER_CHECKS, Broken, Skipped
 from cpmon.testing.trial import Trial
 
 Outcome = Literal["passed", "failed", "skipped"]
@@ -29,14 +29,15 @@ def check(plugin: type[Plugin] | str, options: Mapping[str, Any] | None = None) 
     """Check a plugin, given as its class or its installed name. `options` go over those of its `example`."""
     catalogue = Catalogue([] if isinstance(plugin, str) else [plugin])
     found = catalogue.find(plugin if isinstance(plugin, str) else plugin.name, "plugin", Plugin)
-    makes_sets = issubclass(found, Score | Method | Detector | Policy)
+    known = issubclass(found, Score | Method | Detector | Policy | Observer)
+    checks = OBSERVER_CHECKS if issubclass(found, Observer) else CHECKS
     findings = []
     for task in found.tasks:
         trial = Trial(found, task, options or {})
-        obstacle = None if makes_sets else "It is no score, method, detector or policy."
-        for each in CHECKS:
+        obstacle = None if known else "It is no score, method, detector, policy or observer."
+        for each in checks:
             finding = Finding(each.__name__, task, "skipped", obstacle) if obstacle else _attempt(each, trial)
-            if each is runs and finding.outcome == "failed":
+            if each is checks[0] and finding.outcome == "failed":
                 obstacle = "It does not run."
             findings.append(finding)
     return findings

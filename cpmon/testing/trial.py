@@ -10,6 +10,7 @@ import polars as pl
 
 from cpmon.monitor import Monitor
 from cpmon.plugin.kinds import Detector, Plugin, Score, Task
+from cpmon.plugin.observers import Observer
 from cpmon.replays import Replay, replay
 from cpmon.testing.rows import example_rows
 
@@ -18,15 +19,15 @@ CALIBRATION, ROWS, CHANGE = 200, 1000, 500
 
 
 class Trial:
-    """Puts a plugin in its place: a method or policy as the method, a score or detector beside `split`."""
+    """Puts a plugin in its place: a method or policy as the method, any other beside `split`."""
 
     def __init__(self, plugin: type[Plugin], task: Task, options: Mapping[str, Any]) -> None:
-        self.plugin, self.task, self._given = plugin, task, options
+        self.plugin, self.task, self.given = plugin, task, options
 
     def _example(self, rows: pl.DataFrame) -> tuple[dict[str, Any], dict[str, Any]]:
         example = getattr(self.plugin, "example", None)
         options, columns = example(rows.drop("label")) if example else ({}, {})
-        return {**options, **self._given}, dict(columns)
+        return {**options, **self.given}, dict(columns)
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -38,6 +39,8 @@ class Trial:
             place: dict[str, Any] = {"method": "split", "score": name}
         elif issubclass(self.plugin, Detector):
             place = {"method": "split", "detector": name, "detect": True}
+        elif issubclass(self.plugin, Observer):
+            place = {"method": "split", "observers": name}
         else:
             place = {"method": name}
         return place | {"options": options, "plugins": [self.plugin]}

@@ -32,7 +32,7 @@ def test_the_listing_shows_kind_tasks_options_promise_and_assumption(cli):
 
 def test_check_exits_with_0_1_or_2(cli):
     passed = cli("plugins", "check", "lac")
-    assert (passed.code, passed.out.splitlines()[-1]) == (0, "lac: 9 passed, 0 failed, 1 skipped")
+    assert (passed.code, passed.out.splitlines()[-1]) == (0, "lac: 10 passed, 0 failed, 3 skipped")
     assert "It is not a detector." in passed.out
     failed = cli("plugins", "check", "aci", "--set", "gamma=-1", "--json")
     assert (failed.code, json.loads(failed.out)[0]["outcome"]) == (1, "failed")
