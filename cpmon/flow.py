@@ -214,7 +214,7 @@ class Flow(Stateful):
 
     def _make_room(self, events: int, call: int | None) -> None:
         ledger = self.ledger
-        # A young monitor gets little room, since most of a large fleet may stay idle.
+        # A young monitor gets little room, since most of a service's monitors may stay idle.
         usual = min(BETWEEN_TIDYING, _CELLS_BETWEEN_TIDYING // self.layout.width, 64 + ledger.predictions)
         room = max(events, usual)
         self._expect_changes()

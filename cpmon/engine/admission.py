@@ -271,8 +271,8 @@ def _label(
             outcome, record["label"], record["propensity"] = JOINED, label, propensity
             if record["closed"] == 0:
                 settle(counters, edit(tables.parts, kept["part"], call), record, label)
-            chance = kept["propensity"] if np.isnan(propensity) else propensity
-            _write(entries[made], record["slot"], kept["part"], label, events[i, LABEL_TIME], chance)
+            given = kept["propensity"] if np.isnan(propensity) else propensity
+            _write(entries[made], record["slot"], kept["part"], label, events[i, LABEL_TIME], given)
             made += 1
         elif outcome in (WAITING, TOO_LATE) and is_remembered(counters, record):
             known, met = record["label"], found

@@ -54,7 +54,8 @@ def kernel(function: Function) -> Function:
 def scan(function: Function) -> Function:
     """Compile a kernel that makes no array and returns none. Its caller allocates the outputs.
 
-    Such a kernel need not count references to its arrays. That uses a private option of numba's, and RENT_NRT.
+    Such a kernel need not count references to its arrays. That takes a private option of numba's, and saves 26%
+    of an `aci` replay and 18% of a single event.
     """
     return _compiled(function, _nrt=False)
 
@@ -73,7 +74,7 @@ def reduction(function: Function) -> Function:
 
 
 class Direct(Generic[Function]):
-    """Calls a kernel without numba's check of types. RENT_DIRECT.
+    """Calls a kernel without numba's check of types, which saves 46% of a single event under `aci`.
 
     The kernel is compiled for the arguments of the first `call`. All later ones must have the same types, and
     their arrays must be contiguous. So it is for the core only, on arrays that the core has made or checked.

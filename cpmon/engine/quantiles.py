@@ -18,7 +18,7 @@ RANK_TOLERANCE = 1e-9
 WEIGHT_TOLERANCE = 1e-12
 HEAVIEST = 1e290
 """A calibration weight is cut here, so that sums stay finite."""
-REACH = 4096
+LOOKBACK = 4096
 """A window can be looked up until this many scores have entered after it. No block with p-values is longer."""
 
 CURSOR = np.dtype(
@@ -27,7 +27,7 @@ CURSOR = np.dtype(
         ("count_before", "i8"),  # and how many had before the last block
         ("offset", "i8"),  # how many of them the tape has dropped
         ("capacity", "i8"),
-        ("aged", "i8"),  # grows past REACH at each reweighting, which makes all earlier windows gone
+        ("aged", "i8"),  # grows past LOOKBACK at each reweighting, which makes all earlier windows gone
         ("numerator", "i8"),  # a constant level: see `exact_level`
         ("denominator", "i8"),
         ("above", "i8"),
@@ -200,7 +200,7 @@ def p_values(
             continue
 
         since = count + cursor["aged"] - issue["count"]
-        gone = since > REACH
+        gone = since > LOOKBACK
         then = count if gone else count - since
         size, stop = min(then, cursor["capacity"]), then - offset
         # A class is in the set when the interval [-q, inf) holds minus its score.

@@ -10,7 +10,7 @@ from cpmon.engine import quantiles
 from cpmon.engine.block import Arrays, Block
 from cpmon.engine.jit import Array, Bools, Direct, Floats, read_only
 from cpmon.engine.pending import Column
-from cpmon.engine.quantiles import CURSOR, HEAVIEST, ISSUE, REACH, WEIGHTED_ISSUE, Tapes, Weighting
+from cpmon.engine.quantiles import CURSOR, HEAVIEST, ISSUE, LOOKBACK, WEIGHTED_ISSUE, Tapes, Weighting
 from cpmon.engine.state import Stateful
 
 _NO_LEVELS, _NO_MATRIX = np.zeros(0), np.zeros((0, 0))
@@ -74,7 +74,7 @@ class Window(Stateful):
         self._cursor["capacity"] = capacity or 0
         issue = WEIGHTED_ISSUE if weighted else ISSUE
         self._issues = declare("issues", dtype=issue) if declare else Column(np.zeros(0, issue))
-        self._reach = REACH if declare else 0
+        self._lookback = LOOKBACK if declare else 0
         self._p_values, self._thresholds = _SCANS[weighted]
         self._features = np.zeros((0, features), np.float32)
         self._fill(np.zeros(0))
@@ -154,8 +154,8 @@ class Window(Stateful):
             self._fill(weights.scores)
         basis = _NO_MATRIX
         if weights.calibration is not None:
-            if self._reach:
-                self._cursor["aged"] += REACH + 1
+            if self._lookback:
+                self._cursor["aged"] += LOOKBACK + 1
             if weights.mix is None:
                 self._weights[self._span()] = np.minimum(weights.calibration, HEAVIEST)
             else:
@@ -219,7 +219,7 @@ class Window(Stateful):
     def _make_room(self, events: int) -> None:
         """Drop what no label can ask for any more, and lengthen the arrays for at least so many events."""
         stop = self._span().stop
-        kept = min(stop, self.capacity + self._reach)
+        kept = min(stop, self.capacity + self._lookback)
         self._room = events + max(kept // 4, min(stop, max(256, 4 * events)))
         self._cursor["offset"] += stop - kept
 

@@ -1,1 +1,1 @@
-"""From events to answers: a monitor's tracks, and the plugins that run on them."""
+"""From events to answers: a monitor's parts, the plugins that run on them, and the transaction around both."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from cpmon.engine.block import Block
 from cpmon.engine.jit import Bools, Floats, read_only, scan
-from cpmon.engine.quantiles import REACH, scores_needed
+from cpmon.engine.quantiles import LOOKBACK, scores_needed
 from cpmon.engine.state import Stateful
 from cpmon.engine.window import Weights, Window
 from cpmon.errors import blame, guarded
@@ -75,7 +75,7 @@ class Candidate(Stateful):
         self.window = Window(
             spec.window, setup.classify, kept * len(setup.features), bool(self._weight), declare
         )
-        self.pacer = Pacer(self.plugins, REACH) if self._feedback else Pacer(self.plugins)
+        self.pacer = Pacer(self.plugins, LOOKBACK) if self._feedback else Pacer(self.plugins)
 
     def calibrate(self, block: Block, score: Floats) -> None:
         self.window.fill(block, score)

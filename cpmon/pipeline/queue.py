@@ -1,4 +1,7 @@
-"""Single events on their way in. Labels wait here, and enter with the next prediction as one block."""
+"""Single events on their way in. Labels wait here, and enter with the next prediction as one block.
+
+That halves the time of a prediction and its label under `aci`.
+"""
 
 import struct
 from collections.abc import Sequence

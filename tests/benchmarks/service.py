@@ -1,6 +1,6 @@
 """Measures `cpmon serve` from outside, with `auto` and 16 features. Needs Linux.
 
-    python tests/benchmarks/service.py [throughput] [follow] [latency] [idle] [pending] [soak]
+    python tests/benchmarks/service.py [throughput] [follow] [latency] [groups] [idle] [pending] [soak]
 
 State goes to the temporary folder, so point TMPDIR at the disk that you want to measure.
 """
@@ -8,6 +8,7 @@ State goes to the temporary folder, so point TMPDIR at the disk that you want to
 import contextlib
 import http.client
 import json
+import os
 import re
 import sys
 import tempfile
@@ -162,6 +163,26 @@ def latency(rate=300, seconds=60):
     return high / 1e3
 
 
+def groups(requests=100):
+    """Single rows, five a second, to a monitor of one group and to one of 3,000."""
+    for count in (1, 3000):
+        with running('[defaults]\nby = "shop"') as service:
+            load, log = Load(service, 1), [a | b for a, b in zip(*rows(0, 9000 + requests), strict=True)]
+            log = [row | {"shop": i % count} for i, row in enumerate(log)]
+            load.post("calibrate", json.dumps(log[:6000]))
+            load.post("predict", json.dumps(log[6000:9000]))
+            time.sleep(30)  # for the snapshot that these calls bring about
+            process = Path(f"/proc/{service.process.pid}/stat")
+            before = sum(map(int, process.read_text().split()[13:15]))
+            for row in log[9000:]:
+                load.post("predict", json.dumps([row]))
+                time.sleep(0.2)
+            ticks = sum(map(int, process.read_text().split()[13:15])) - before
+            print(
+                f"{count:,} groups: {1e3 * ticks / os.sysconf('SC_CLK_TCK') / requests:.1f} ms of CPU a request"
+            )
+
+
 def idle(monitors=1000):
     """Monitors that were calibrated on 1,000 rows and have made a prediction."""
     with running() as service:
@@ -215,6 +236,8 @@ def soak(batches=10_000):
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
-    measures = {measure.__name__: measure for measure in (throughput, follow, latency, idle, pending, soak)}
+    measures = {
+        measure.__name__: measure for measure in (throughput, follow, latency, groups, idle, pending, soak)
+    }
     for name in sys.argv[1:] or measures:
         measures[name]()

@@ -247,3 +247,15 @@ def test_closing_finishes_what_waits_and_takes_no_more(tmp_path):
         send(registry, "record", [])
     assert not sql(tmp_path, "SELECT * FROM journal")
     assert cpmon.Monitor.load(next(tmp_path.glob("*.npz"))).status()["predictions"] == 200
+
+
+def test_requests_to_a_monitor_of_many_groups_make_no_summary_until_one_is_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setattr("cpmon.service.worker.FRESH", 0)
+    with Registry(tmp_path, Settings(defaults={"method": "split", "by": "shop"})) as registry:
+        send(registry, "record", [{"prediction": 0, "shop": shop} for shop in range(50)])
+        made, summary = [], Runtime.summary
+        monkeypatch.setattr(Runtime, "summary", lambda runtime: made.append(runtime) or summary(runtime))
+        for shop in range(5):
+            send(registry, "predict", [{"prediction": 0, "shop": shop}])
+        assert made == []
+        assert (registry.summary("m")["predictions"], len(made)) == (55, 1)

@@ -1,7 +1,7 @@
 """The scan that recentres and rescales a regression model's intervals.
 
 The network predicts the residual and its size. A stack corrects that centre by what the latest labels showed,
-and two more give the reach below and above it. All three work in units of the predicted size.
+and two more give the half-width below and above it. All three work in units of the predicted size.
 """
 
 from typing import NamedTuple
@@ -39,18 +39,18 @@ KEPT = np.dtype(
     [("group", "i1"), ("size", "u2"), ("centre", "i2"), ("shifts", "i2", SHIFTS), ("logs", "i1", 6)]
 )
 """A pending row, in few digits: its age group and size, and what the stacks read and gave. `logs` holds the
-reach on each side and then four signals of it, in steps of `_LOG_STEP`."""
+half-width on each side and then four signals of it, in steps of `_LOG_STEP`."""
 _LOG_STEP = 1 / 25
 
 _BY_AGE = np.dtype([("error", "f8", 3), *RUNS])
 """Running means of the error's size at three rates, and how errors run together."""
 _ERROR_RATES = (0.6, 0.12, 0.001)
 _BURST_RATE = 0.15
-_LOG_REACH = 4.0
+_LOG_WIDTH = 4.0
 _TAIL = 0.07
 """About the share of labels that each side leaves out. The conformal threshold takes it on to alpha."""
 CEILING = 0.1
-"""Over alpha, a threshold that is seldom needed, since the reach moves out by itself after a run of misses."""
+"""Over alpha, a threshold that is seldom needed, since the half-width moves out by itself after a run of misses."""
 _UNKNOWN = 1e100
 """The scale while the model has never erred, which makes any error score about 0."""
 
@@ -70,7 +70,7 @@ class Scratch(NamedTuple):
     shifts: Floats
     """The signals of the centre."""
     widths: Floats
-    """The signals of the reach."""
+    """The signals of the half-width."""
 
 
 def new_scratch(inputs: int) -> Scratch:
@@ -134,8 +134,8 @@ def run(
             shifts[j] *= heed
         centre = blend(stacks[group, CENTRE], shifts)
         _complete(widths, centre - shifts[0])
-        below = clip(blend(stacks[group, BELOW], widths), _LOG_REACH)
-        above = clip(blend(stacks[group, ABOVE], widths), _LOG_REACH)
+        below = clip(blend(stacks[group, BELOW], widths), _LOG_WIDTH)
+        above = clip(blend(stacks[group, ABOVE], widths), _LOG_WIDTH)
         _keep(own, size, centre, below, above, shifts, widths)
 
         # After a run of misses on one side, that side moves out at once, by about their excess.
@@ -192,7 +192,7 @@ def _judge(
 ) -> float:
     """Train the stacks on a row as it was issued, and return its residual cut to what can be believed."""
     group, size, centre = own["group"], from_magnitude(own["size"]), from_short(own["centre"])
-    reach = exp(own["logs"][BELOW] * _LOG_STEP), exp(own["logs"][ABOVE] * _LOG_STEP)
+    half_widths = exp(own["logs"][BELOW] * _LOG_STEP), exp(own["logs"][ABOVE] * _LOG_STEP)
     for j in range(SHIFTS):
         shifts[j] = from_short(own["shifts"][j])
     for j in range(4):
@@ -200,7 +200,7 @@ def _judge(
     _complete(widths, centre - shifts[0])
 
     count_label(stacks, group)
-    past, spread = by_age[group], (reach[BELOW] + reach[ABOVE]) / 4.4
+    past, spread = by_age[group], (half_widths[BELOW] + half_widths[ABOVE]) / 4.4
     # A lone wild label is cut short. A run of them is a shift, and is believed five times further each time.
     limit = min(10 * max(spread, 1.0, abs(recent["error"]) / size / 2), 1e3)
     error = clip(residual / size - centre, limit)
@@ -224,14 +224,14 @@ def _judge(
 
     for side in range(2):
         stack, outwards = stacks[group, side], error if side == ABOVE else -error
-        # The slope of a smoothed quantile loss, in the logarithm of the reach.
-        log_reach = blend(stack, widths)
-        beyond = outwards * exp(-clip(log_reach, _LOG_REACH)) - 1
+        # The slope of a smoothed quantile loss, in the logarithm of the half-width.
+        log_width = blend(stack, widths)
+        beyond = outwards * exp(-clip(log_width, _LOG_WIDTH)) - 1
         pull = min(max(beyond * (1 / 0.6) + 0.5, 0.0), 1.5) - _TAIL
-        if abs(log_reach) < _LOG_REACH or pull * log_reach < 0:
+        if abs(log_width) < _LOG_WIDTH or pull * log_width < 0:
             add_loss(stack, widths, 3 * share * pull, share / 2)
         settle(stack, 20 * caution, share, -np.inf, np.inf)
-        excess = max(outwards - reach[side], 0.0) * size
+        excess = max(outwards - half_widths[side], 0.0) * size
         recent["excess"][side] += _BURST_RATE * (excess + TINY * size - recent["excess"][side])
         recent["missed"][side] += _BURST_RATE * ((excess > 0) + TINY - recent["missed"][side])
     return float((centre + error) * size)

@@ -33,7 +33,7 @@ unit, size           the typical error around that bias (0 until there is one), 
 label, hidden        the newest label, and the hidden layer of its row
 residual, error      what the network, and what the issued centre, left of that label
 edge, ties           on each side the outermost label, and how often it came
-excess, missed       on each side how far, and how often, labels lay beyond the reach of late
+excess, missed       on each side how far, and how often, labels lay beyond the half-width of late
 drift, change        weights on the hidden layer, and on how it differs from the newest label's
 """
 
