@@ -20,6 +20,7 @@ NAMES = {"cautious": "Cautious", "label_shift": "LabelShift", "stuck": "Stuck", 
 PLUGINS = {name: runpy.run_path(str(FOLDER / f"{name}.py"))[cls] for name, cls in NAMES.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.py")), ids=lambda path: path.stem)
 def test_an_example_is_short_is_linked_and_conforms(path):
     assert len(path.read_text().splitlines()) < 40

@@ -34,7 +34,9 @@ BUILT_IN = [
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin" / "cpmon_tracker.py"
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in ("aci", "alarms", "evidence", "lac") else pytest.mark.slow) for name in BUILT_IN]
+)
 def test_every_built_in_conforms(name):
     assert_conforms(name)
 
