@@ -122,10 +122,8 @@ def validated(model: type[Model], values: Mapping[str, Any], context: str = "") 
     except pydantic.ValidationError as error:
         problems = []
         for problem in error.errors():
-            key, message = (
-                ".".join(map(str, problem["loc"])).removesuffix(".0"),
-                problem["msg"].removeprefix("Value error, "),
-            )
+            key = ".".join(map(str, problem["loc"])).removesuffix(".0")
+            message = problem["msg"].removeprefix("Value error, ")
             if problem["type"] == "extra_forbidden":
                 known = (
                     f"; the known ones are {', '.join(model.model_fields)}"

@@ -100,11 +100,8 @@ class Runtime(Stateful):
         return self._call(2 * len(frame), record) if len(frame := self._frame(rows)) else _NOTHING
 
     def observe(self, labels: Rows) -> Receipt:
-        return (
-            self._call(len(frame), lambda: self._observe(frame))
-            if len(frame := self._frame(labels))
-            else _NOTHING
-        )
+        frame = self._frame(labels)
+        return self._call(len(frame), lambda: self._observe(frame)) if len(frame) else _NOTHING
 
     def predict_one(self, row: Mapping[str, Any]) -> Prediction:
         with self.lock:
@@ -250,10 +247,10 @@ class Runtime(Stateful):
         """Run an action that may enter so many events, in steps unless `whole`, after the labels in the queue."""
         with self.lock:
             self._flush()
-            if (flow := self.flow) and (
-                events := events if whole else min(events, 2 * self._step())
-            ) > flow.room:
-                flow.tidy(events)
+            if self.flow:
+                first_step = events if whole else min(events, 2 * self._step())
+                if first_step > self.flow.room:
+                    self.flow.tidy(first_step)
             return self._atomically(action)
 
     def _atomically(self, action: Callable[[], Result]) -> Result:
@@ -365,10 +362,8 @@ class Runtime(Stateful):
         """Return the answers to these rows, and their outcomes. A row that has a label is labelled next."""
         rows, log = fields.shape[1], self.answer_log
         step = (log and log.step(self.started.layout, rows)) or self._step()
-        answers, outcomes = (
-            np.empty((rows, self.started.ledger.answers.values.shape[1])),
-            np.empty(rows, np.int64),
-        )
+        answers = np.empty((rows, self.started.ledger.answers.values.shape[1]))
+        outcomes = np.empty(rows, np.int64)
         for first in range(0, rows, step):
             events = with_own_labels(fields, first, min(first + step, rows))
             answers[first : first + step], found = self._enter(events)

@@ -215,10 +215,8 @@ def _strips(series: Series, width: int) -> Table:
         ]
 
     table = _table("", (origin := f"row {first:,} ") + f"{end:,}".rjust(cells - len(origin)))
-    table.title, table.title_justify = (
-        text(explanation.title(part), "bold") if "retired" in part else None,
-        "left",
-    )
+    table.title = text(explanation.title(part), "bold") if "retired" in part else None
+    table.title_justify = "left"
     if not (part["alarms"] or part["regime_changes"]):
         return table
     marks = {spell.regime: "." if spell.regime == "stationary" else spell.regime[0] for spell in spells}

@@ -242,12 +242,8 @@ def _label(
     Returns its outcome, a record that it met, and how many entries there are now.
     """
     counters, records, slots = tables.counters[0, 0], tables.records, tables.slots
-    group, first, second, label = (
-        _code(events[i, GROUP]),
-        events[i, KEY],
-        events[i, KEY + 1],
-        events[i, LABEL],
-    )
+    group, first = _code(events[i, GROUP]), events[i, KEY]
+    second, label = events[i, KEY + 1], events[i, LABEL]
     own, propensity = events[i, KIND] == OWN_LABEL, events[i, LABEL_PROPENSITY]
     propensity = propensity if propensity >= SMALLEST_PROPENSITY else np.nan
     anywhere = tables.rules[0]["grouped"] > 0 and group == NONE and not own

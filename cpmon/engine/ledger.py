@@ -164,10 +164,8 @@ class Ledger(Stateful):
         self._relink()
 
     def _compact_records(self, events: int, slack: int, fixed: int) -> None:
-        kept, owners = (
-            np.zeros(self.count("records"), np.bool_),
-            self.slots.values["record"][: self.count("slots")],
-        )
+        kept = np.zeros(self.count("records"), np.bool_)
+        owners = self.slots.values["record"][: self.count("slots")]
         kept[:fixed] = kept[owners] = True
         records.mark_remembered(self.counters.versions, self.records.values, kept)
         keep, counters = np.flatnonzero(kept), self.counters.rows

@@ -122,10 +122,8 @@ class Window(Stateful):
         """Start from these labelled rows and their scores, oldest first, each of weight 1."""
         self._fill(scores)
         recent = slice(len(block) - len(self._scores), None)
-        self._labels[:], self._features[:] = (
-            block.label[recent],
-            block.features[recent, : self._features.shape[1]],
-        )
+        self._labels[:] = block.label[recent]
+        self._features[:] = block.features[recent, : self._features.shape[1]]
 
     def _fill(self, scores: Floats) -> None:
         if not self.slides:
@@ -134,10 +132,8 @@ class Window(Stateful):
         self._scores, self._ordered = np.array(scores[len(scores) - size :], np.float64), np.zeros(size)
         self._labels = np.full(size, np.nan)
         self._features = np.full((size, self._features.shape[1]), np.nan, np.float32)
-        self._weights, self._arrival = (
-            np.ones(size * self._weighted),
-            np.zeros(size * self._weighted, np.int64),
-        )
+        self._weights = np.ones(size * self._weighted)
+        self._arrival = np.zeros(size * self._weighted, np.int64)
         self._cursor["count"], self._cursor["offset"], self._cursor["unsorted"] = size, 0, True
         self._reset_caches()
 

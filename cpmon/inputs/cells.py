@@ -171,10 +171,8 @@ def by_value(
     """Read each distinct text once. `read` gives a number, or `width` of them, or raises ValueError."""
     text = texts(column)
     distinct = text.drop_nulls().unique(maintain_order=True)
-    table, unreadable = (
-        np.full((len(distinct) + 1, max(width, 1)), NAN),
-        np.zeros(len(distinct) + 1, np.bool_),
-    )
+    table = np.full((len(distinct) + 1, max(width, 1)), NAN)
+    unreadable = np.zeros(len(distinct) + 1, np.bool_)
     for place, value in enumerate(distinct.to_list()):
         try:
             table[place] = read(value)

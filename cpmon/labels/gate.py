@@ -164,6 +164,52 @@ def _tag(tag: Any, part: int, position: int, weight: float, teaches: bool, matur
 
 
 @scan
+def _bias(gate: Any, classify: int, propensity: float, page: Arrays, i: int) -> int:
+    """Note an event's output, and return how a label's is biased. A propensity makes up for any bias."""
+    # Where the monitor only audits, the served upper bound, or set, stands for the output.
+    audits = page.outputs.shape[1] == 0
+    value = page.columns[i, LOGGED + 1 - classify] if audits else selection_bias.output(page.outputs, i)
+    if np.isnan(propensity) and np.isfinite(value):
+        return selection_bias.note(gate, value, page.row[i], page.is_label[i])
+    return FAIR
+
+
+@scan
+def _take_prediction(gate: Any, entry: Any, kept: Any, label: Any, tag: Any) -> None:
+    _tag(tag, entry["part"], entry["position"], 0.0, True, False, FAIR)
+    gate["rows"], gate["position"], label["state"] = kept["row"] + 1, entry["position"] + 1, AWAITED
+    if entry["propensity"] > 0:
+        sampling.announce(gate, np.float64(entry["propensity"]))
+    if kept["part"] != NO_PART:
+        maturity.enqueue(gate, entry["slot"], kept["row"], kept["time"])
+
+
+@inline
+def _take_label(
+    settings: Any, gate: Any, entry: Any, kept: Any, label: Any, bias: int, page: Arrays, i: int
+) -> bool:
+    """Tag a label as it arrives, and return whether it is in the uniform sample."""
+    propensity, early = np.float64(entry["propensity"]), False
+    sampled = np.isnan(propensity) or sampling.is_sampled(gate, settings["seed"], kept["row"], propensity)
+    if not np.isnan(kept["time"]):
+        lag = maturity.note_label(gate, kept, entry, page.outputs, i)
+        early = kept["row"] >= gate["first_row"]
+        if (
+            lag
+            and not early
+            and np.isnan(propensity)
+            and maturity.stragglers_are_biased(gate, settings["horizon"])
+        ):
+            bias = UNREPRESENTATIVE
+    weight, matured = 1 / propensity if propensity > 0 else 1.0, sampled and not early
+    teaches = matured if settings["patient"] else sampled
+    _tag(page.tags[i], entry["part"], gate["position"], weight, teaches, matured, bias)
+    label["state"] = HELD if sampled and early else PASSED
+    label["bias"] = bias if early else FAIR
+    return bool(sampled)
+
+
+@scan
 def _run(
     tables: Tables,
     state: _State,
@@ -174,80 +220,47 @@ def _run(
     call: int,
     clock: float,
 ) -> tuple[int, int, bool]:
-    settings, rules, labels, held = state.settings[0], tables.rules[0], state.labels, 0
-    given, patient, i, all_teach = settings["horizon"], settings["patient"] > 0, start, True
+    """Returns where the events end, by how many the held labels have grown, and whether all events teach."""
+    settings, rules, labels = state.settings[0], tables.rules[0], state.labels
+    i, held, all_teach = start, 0, True
     for place in range(count):
-        entry = entries[place]
-        slot, part, propensity = entry["slot"], entry["part"], np.float64(entry["propensity"])
-        gate, kept, tag = edit(state.gates, part, call), tables.slots[slot], page.tags[i]
-        is_label, sampled, bias = not np.isnan(entry["label"]), True, FAIR
+        entry, tag, sampled = entries[place], page.tags[i], True
+        slot, gate = entry["slot"], edit(state.gates, entry["part"], call)
+        kept = tables.slots[slot]
         _recall(tables, slot, entry["label"], entry["arrived"], page, i)
-        # Where the monitor only audits, the served upper bound, or set, stands for the output.
-        value = (
-            selection_bias.output(page.outputs, i)
-            if page.outputs.shape[1]
-            else page.columns[i, LOGGED + 1 - rules["classify"]]
-        )
-        if np.isnan(propensity) and np.isfinite(value):
-            bias = selection_bias.note(gate, value, kept["row"], is_label)
-
-        if not is_label:
-            _tag(tag, part, entry["position"], 0.0, True, False, FAIR)
-            gate["rows"], gate["position"], labels[slot]["state"] = (
-                kept["row"] + 1,
-                entry["position"] + 1,
-                AWAITED,
-            )
-            if propensity > 0:
-                sampling.announce(gate, propensity)
-            if kept["part"] != NO_PART:
-                maturity.enqueue(gate, slot, kept["row"], kept["time"])
+        bias = _bias(gate, rules["classify"], entry["propensity"], page, i)
+        if not page.is_label[i]:
+            _take_prediction(gate, entry, kept, labels[slot], tag)
         else:
             if tables.records[kept["record"]]["closed"] != ANONYMOUS:
-                delay.count_delay(
-                    gate, gate["rows"] - kept["row"] - 1, kept["stamp"], entry["arrived"], clock
-                )
-            if propensity > 0:
-                sampled = sampling.is_sampled(gate, settings["seed"], kept["row"], propensity)
-            early = False
-            if not np.isnan(kept["time"]):
-                lag, early = (
-                    maturity.note_label(gate, kept, entry, page.outputs, i),
-                    kept["row"] >= gate["first_row"],
-                )
-                if lag and not early and np.isnan(propensity) and maturity.stragglers_are_biased(gate, given):
-                    bias = UNREPRESENTATIVE
-            weight, matured = 1 / propensity if propensity > 0 else 1.0, sampled and not early
-            _tag(tag, part, gate["position"], weight, matured if patient else sampled, matured, bias)
-            labels[slot]["state"], labels[slot]["bias"] = (
-                HELD if sampled and early else PASSED,
-                bias if early else FAIR,
-            )
-            held += sampled and early
-        i += 1
+                rows = gate["rows"] - kept["row"] - 1
+                delay.count_delay(gate, rows, kept["stamp"], entry["arrived"], clock)
+            sampled = _take_label(settings, gate, entry, kept, labels[slot], bias, page, i)
+            held += labels[slot]["state"] == HELD
+        i = after_own = i + 1
 
-        own = i
+        # The event may let predictions leave the queue, and their labels mature.
         while gate["queued"]:
             first = gate["first_slot"]
-            waiting, label_state = tables.slots[first], labels[first]["state"]
-            if label_state == AWAITED and not maturity.is_overdue(gate, rules, given, waiting):
+            waiting, label = tables.slots[first], labels[first]
+            if label["state"] == AWAITED and not maturity.is_overdue(
+                gate, rules, settings["horizon"], waiting
+            ):
                 break
-            maturity.dequeue(gate, waiting, label_state != AWAITED)
-            if label_state == AWAITED:
+            maturity.dequeue(gate, waiting, label["state"] != AWAITED)
+            if label["state"] == AWAITED:
                 continue
             bias = (
-                labels[first]["bias"]
-                if labels[first]["bias"] and not maturity.completes(gate, given)
-                else FAIR
+                label["bias"] if label["bias"] and not maturity.completes(gate, settings["horizon"]) else FAIR
             )
-            held -= label_state == HELD
-            if first == slot and i == own:
+            held -= label["state"] == HELD
+            if first == slot and i == after_own:
                 # It has come in order, so it need not be a second event.
                 tag["teaches"], tag["matured"], tag["bias"] = sampled, sampled, bias
-            elif label_state == HELD:
+            elif label["state"] == HELD:
                 _recall(tables, first, tables.records[waiting["record"]]["label"], np.nan, page, i)
-                _tag(page.tags[i], part, gate["position"], 0.0, patient, True, bias)
-                all_teach &= patient
+                _tag(page.tags[i], entry["part"], gate["position"], 0.0, settings["patient"] > 0, True, bias)
+                all_teach &= page.tags[i]["teaches"]
                 i += 1
         all_teach &= tag["teaches"]
     return i, held, all_teach

@@ -57,10 +57,8 @@ def _issue(forecast: Forecast, place: Place, nested: int, answers: Floats, basel
             continue
         record, frozen = tags[i]["record"], baseline_threshold[min(i, len(baseline_threshold) - 1)]
         origin = (candidate[min(i, len(candidate) - 1)] + 1) * REGIMES + regime[min(i, len(regime) - 1)] + 1
-        answers[record, place.answer + THRESHOLD], answers[record, place.answer + ORIGIN] = (
-            threshold[i],
-            origin,
-        )
+        answers[record, place.answer + THRESHOLD] = threshold[i]
+        answers[record, place.answer + ORIGIN] = origin
         write_set(fit, i, threshold[i], place.classify, answers, record, place.answer + CELLS)
         if nested != NO_LEVEL:
             unite(answers, record, place.answer + CELLS, nested + CELLS, place.cells, place.classify)

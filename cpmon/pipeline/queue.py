@@ -21,11 +21,8 @@ class Queue:
     def __init__(self, width: int) -> None:
         self._table = np.empty((LENGTH + 2, width))
         self._views = [self._table[:count] for count in range(LENGTH + 3)]
-        self._pack, self._bytes, self._stride = (
-            struct.Struct(f"{width}d").pack_into,
-            self._table.data,
-            8 * width,
-        )
+        self._pack, self._bytes = struct.Struct(f"{width}d").pack_into, self._table.data
+        self._stride = 8 * width
         self.count = 0
         """How many labels wait."""
         self.suspect = False

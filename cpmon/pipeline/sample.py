@@ -36,19 +36,15 @@ class Quota(Stateful):
 
     def missing(self, times: Floats) -> int | None:
         """Return how many of the labels with these prediction times complete it, or None if all do not."""
-        labels, batches = (
-            self.labels + np.arange(1, len(times) + 1),
-            self.batches + np.cumsum(self._begins(times)),
-        )
+        labels = self.labels + np.arange(1, len(times) + 1)
+        batches = self.batches + np.cumsum(self._begins(times))
         enough = (labels >= self.most) | ((labels >= self.wanted) & (batches > BATCHES))
         return int(enough.argmax()) + 1 if enough.any() else None
 
     def count(self, times: Floats) -> None:
         if len(times):
-            self.labels, self.batches = (
-                self.labels + len(times),
-                self.batches + int(self._begins(times).sum()),
-            )
+            self.labels = self.labels + len(times)
+            self.batches = self.batches + int(self._begins(times).sum())
             self.time = float(times[-1])
 
     def _begins(self, times: Floats) -> Any:

@@ -110,18 +110,13 @@ class Feeder(Stateful):
         if len(self.after):
             labels = np.concatenate([stop + np.arange(len(self.after)), labels])
             after, moment = np.concatenate([self.after, after]), np.concatenate([self.moment, moment])
-            known_at, fields = (
-                np.concatenate([self.held[LABEL_TIME], known_at]),
-                np.hstack([fields, self.held]),
-            )
+            known_at = np.concatenate([self.held[LABEL_TIME], known_at])
+            fields = np.hstack([fields, self.held])
 
         arrival = schedule.arrivals(after - self.rows, moment, times)
         late = np.flatnonzero(arrival >= stop - start)
-        self.held, self.after, self.moment = (
-            fields[:, np.maximum(labels[late], ~labels[late])],
-            after[late],
-            moment[late],
-        )
+        self.held, self.after = fields[:, np.maximum(labels[late], ~labels[late])], after[late]
+        self.moment = moment[late]
         self.held[KIND, labels[late] < 0] = OWN_LABEL
         if (
             (after[1:] < after[:-1]).any()

@@ -210,10 +210,8 @@ class Run(Stateful):
             labels.of(fields[:, rows])
         ledger, unmatched = self.runtime.started.ledger, ~labels.matched
         label, slots = ledger.find_pending(labels.fields[KEY])
-        parts, named = (
-            ledger.parts.rows[["group", "predictions"]][slots["part"]],
-            codes(labels.fields[GROUP, label]),
-        )
+        parts = ledger.parts.rows[["group", "predictions"]][slots["part"]]
+        named = codes(labels.fields[GROUP, label])
         fitting = np.flatnonzero((named == NONE) | (named == parts["group"]))
         for group, pairs in split(parts["group"][fitting]):
             # A label reaches all versions at once, when it is due for the first that predicted it.

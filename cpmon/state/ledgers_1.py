@@ -194,10 +194,8 @@ def _groups_and_parts(binding: Tree, books: Array, waiting: Array) -> tuple[Tree
         last_row = model["last_row"] if len(models) > 1 else books["predictions"][0]
         ready = all(track["forecaster"] for track in model["tracks"])
         rows.append((group, version, groups["newest_part"][group], last_row, ready, -1))
-        groups["newest_part"][group], groups["predictions"][group] = (
-            part + 1,
-            max(groups["predictions"][group], last_row),
-        )
+        groups["newest_part"][group] = part + 1
+        groups["predictions"][group] = max(groups["predictions"][group], last_row)
     names = "group", "version", "earlier_part", "last_row", "ready", "restamped_row"
     parts = {name: books[name] for name in ("predictions", "pending", "expired", "repeats", "stamp")}
     return groups, parts | dict(zip(names, np.array(rows, np.int64).T, strict=True))

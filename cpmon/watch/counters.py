@@ -99,12 +99,8 @@ def _count(
 ) -> None:
     totals = tables.totals
     for i in range(len(sets)):
-        part, weight, row, label = (
-            block.tags[i]["part"],
-            block.tags[i]["weight"],
-            block.row[i],
-            block.label[i],
-        )
+        part, weight = block.tags[i]["part"], block.tags[i]["weight"]
+        row, label = block.row[i], block.label[i]
         progress = tables.progress[part]
         if row >> (FIRST_SHIFT + progress["halvings"]) >= BUCKETS:
             halve(tables.timeline[part], blank)
@@ -116,10 +112,8 @@ def _count(
             if not np.isnan(sizes[i, SERVED_ALREADY]):
                 progress["logged_until"] = row + 1
             if row & ((1 << shift) - 1) == 0:
-                bucket["time"], bucket["others"] = (
-                    block.columns[i, ISSUED_AT],
-                    block.tags[i]["position"] - row,
-                )
+                bucket["time"] = block.columns[i, ISSUED_AT]
+                bucket["others"] = block.tags[i]["position"] - row
         elif not classify and not bucket["examples"]:
             bucket["examples"], example = 1, bucket["example"]
             example[0], example[1], example[2] = sets[i, 0], sets[i, 1], label

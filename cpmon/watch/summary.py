@@ -77,10 +77,8 @@ def _of_parts(flow: "Flow", serves: bool, errors: list[str]) -> Summary:
     by_age = [main[place] for place in np.argsort(rows["last_row"][numbers], kind="stable")]
     latest = ([part for part in by_age if not part["retired"]] or main)[-1]
     result = {name: value for name, value in latest.items() if name not in (*_KEYS, "retired")}
-    totals, in_use = (
-        counters.totals[numbers].sum(axis=0) + counters.dropped,
-        [p for p in parts if not p["retired"]],
-    )
+    totals = counters.totals[numbers].sum(axis=0) + counters.dropped
+    in_use = [p for p in parts if not p["retired"]]
     result |= _pooled(config, counts, totals, recent, in_use or parts, serves, flow.layout.forecasts)
     live = (number for number, part in zip(numbers, main, strict=True) if not part["retired"])
     incidents = (verdict for number in (None, *live) for verdict in flow.watch.incidents.verdicts(number))

@@ -101,10 +101,8 @@ class Alarms(Observer):
     def _standing(self, detector: Any, rare_alarm: int) -> Standing:
         """Without an alarm it is `ok` once there are enough labels, unless these few already look bad."""
         alpha, tolerated, open_labels = self.setup.alpha, float(detector["tolerated"]), int(detector["open"])
-        labels, misses = (
-            int(detector["recent"]) + open_labels,
-            int(detector["recent_misses"] + detector["open_misses"]),
-        )
+        labels = int(detector["recent"]) + open_labels
+        misses = int(detector["recent_misses"] + detector["open_misses"])
         enough = labels * alpha >= EXPECTED_MISSES or detector["dropped"]
         # The latest batch is not yet evidence, and one bad day is lost among ten.
         latest = (

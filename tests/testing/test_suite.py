@@ -35,7 +35,11 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin" / "cpmon_tracker.py"
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in ("aci", "alarms", "evidence", "lac") else pytest.mark.slow) for name in BUILT_IN]
+    "name",
+    [
+        pytest.param(name, marks=[] if name in ("aci", "alarms", "evidence", "lac") else pytest.mark.slow)
+        for name in BUILT_IN
+    ],
 )
 def test_every_built_in_conforms(name):
     assert_conforms(name)
