@@ -8,7 +8,9 @@ A monitor makes its `Flow` when its first rows have shown their shape.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,11 +32,11 @@ from cpmon.pipeline.issuing import Issuer
 from cpmon.pipeline.pipeline import Pipeline
 from cpmon.pipeline.queue import Queue
 from cpmon.pipeline.results import Results
-from cpmon.pipeline.router import Router, Stages
+from cpmon.pipeline.router import Part, Router, Stages
 from cpmon.pipeline.transaction import Transaction
 from cpmon.plugin.catalogue import Catalogue
 from cpmon.plugin.kinds import Schema, Setup
-from cpmon.plugin.observers import SetAside
+from cpmon.plugin.observers import Calibration, SetAside
 from cpmon.plugin.recipe import Recipe
 from cpmon.watch.judging import judge
 from cpmon.watch.watch import Watch
@@ -99,16 +101,16 @@ class Flow(Stateful):
         self.room -= len(events)
         done = answered = notable = 0
         while True:
-            done, answered, entries, reported = ADMIT.call(
+            done, answered, made, reported = ADMIT.call(
                 ledger.tables, events, done, answered, call, clock, self.admitted
             )
             notable += reported
-            if entries:
-                if backlog.stop + 2 * entries + gate.held > backlog.capacity:
-                    backlog.new_page(2 * entries + gate.held + max(self.room, 0))
+            if made:
+                if backlog.stop + 2 * made + gate.held > backlog.capacity:
+                    backlog.new_page(2 * made + gate.held + max(self.room, 0))
                 start = backlog.stop
                 backlog.stop, all_teach = gate.run(
-                    self.admitted.entries, entries, backlog.page, start, call, clock
+                    self.admitted.entries, made, backlog.page, start, call, clock
                 )
                 self.router.run(backlog.view.take(slice(start, backlog.stop)), start, all_teach)
             if done == len(events):
@@ -124,6 +126,9 @@ class Flow(Stateful):
     def calibrate(self, events: Floats) -> Ints:
         """Collect labelled rows, on which the next prediction calibrates. Returns their outcomes."""
         self._expect_changes()
+        self.room -= len(
+            events
+        )  # checkpoints hold on to samples, so these rows bring the next `tidy` nearer too
         return self.router.calibrate(events)
 
     def start(self) -> None:
@@ -138,9 +143,9 @@ class Flow(Stateful):
         rules["max_age"] = DAY * (config.max_age_days or math.inf)
         self.gate.settings["horizon"] = math.nan if config.label_horizon is None else config.label_horizon
 
-    def names(self, number: int) -> tuple[str | None, str | None]:
+    def names(self, number: int, parts: Mapping[int, Part] | None = None) -> tuple[str | None, str | None]:
         """Return the group and the version of a part."""
-        part = self.router.numbered[number]
+        part = (parts or self.router.numbered)[number]
         return self.layout.groups.name(part.group), self.layout.versions.name(part.version)
 
     def _report(self, events: Floats, outcomes: Ints) -> None:
@@ -171,15 +176,18 @@ class Flow(Stateful):
 
     def show_watchers(self) -> None:
         """Bring the counts and the observers up to date."""
-        notices = []
+        # A part's number may have gone to another by the time that a checkpoint repeats these steps.
+        notices, names = [], partial(self.names, parts=self.router.numbered.copy())
         for item in self._backlog.take():
+            self._unwatched += len(item) if isinstance(item, Block) else _rows_in(item)
             if isinstance(item, Block):
-                self._unwatched += len(item)
                 for level in range(len(self.watch.levels)):
-                    issued = judge(item, self._issuer, level, self.clock, self.names)
-                    notices.append(Notice("observe", (issued,), level))
+                    notices.append(
+                        Notice("observe", (judge(item, self._issuer, level, self.clock, names),), level)
+                    )
             else:
                 notices.append(item)
+        self._transaction.set(self.router, "just_dropped", set())
         self._transaction.repair(self.watch)
         if notices:
             self._transaction.run(self.watch, self.watch.notify, notices)
@@ -246,3 +254,10 @@ class Flow(Stateful):
         flow = cls(config, catalogue, transaction, schema, classes, saved["forecasts"])
         flow.restore(saved)
         return flow
+
+
+def _rows_in(notice: Notice) -> int:
+    """Return how many rows a notice holds on to, and at least 1."""
+    held = notice.arguments[-1]
+    rows = held.reason if isinstance(held, SetAside) else held.rows if isinstance(held, Calibration) else None
+    return max(len(rows or ()), 1)

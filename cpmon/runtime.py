@@ -250,7 +250,7 @@ class Runtime(Stateful):
             if self.flow:
                 first_step = events if whole else min(events, 2 * self._step())
                 if first_step > self.flow.room:
-                    self.flow.tidy(first_step)
+                    self.flow.tidy(max(first_step, 1))
             return self._atomically(action)
 
     def _atomically(self, action: Callable[[], Result]) -> Result:

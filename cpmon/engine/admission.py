@@ -233,6 +233,12 @@ def _predict(
     return ISSUED, found, made + 1 + (labelled != NONE)
 
 
+@scan
+def _again(record: Any, label: float) -> int:
+    """Return the outcome of a label whose id has been settled, or has a label that waits."""
+    return TOO_LATE if np.isnan(record["label"]) else REPEATED if record["label"] == label else OTHER_LABEL
+
+
 @inline
 def _label(
     tables: Tables, events: Floats, i: int, call: int, entries: Array, made: int
@@ -271,10 +277,14 @@ def _label(
             _write(entries[made], record["slot"], kept["part"], label, events[i, LABEL_TIME], given)
             made += 1
         elif outcome in (WAITING, TOO_LATE) and is_remembered(counters, record):
-            known, met = record["label"], found
-            outcome = TOO_LATE if np.isnan(known) else REPEATED if known == label else OTHER_LABEL
+            # A label that waits for one group does not stand for the others.
+            elsewhere = record["slot"] == NO_SLOT and record["group"] != group
+            outcome, met = (outcome, met) if elsewhere else (_again(record, label), found)
         found = np.int64(tables.same_key[found]) if anywhere else record["earlier"]
 
+    if outcome == WAITING and tables.rules[0]["grouped"] and not (anywhere or refused):
+        met = _search(counters, records, find(index, records, first, second, ANY_GROUP, True)[0], version)[1]
+        outcome = WAITING if met == NONE else _again(records[met], label)
     if outcome == WAITING and refused:
         outcome = SKIPPED
     elif outcome == WAITING:

@@ -3,8 +3,9 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from cpmon.engine.jit import Array, scan
+from cpmon.engine.jit import Array, Ints, scan
 from cpmon.engine.state import Stateful
 
 
@@ -19,6 +20,34 @@ def grown(values: Array, *sizes: int) -> Array:
     larger = np.zeros((*shape, *values.shape[len(sizes) :]), values.dtype)
     larger[tuple(map(slice, values.shape))] = values
     return larger
+
+
+class Ragged(Stateful):
+    """An array for each part, each only as long as that part needs. They lie end to end, so a kernel can take all.
+
+    Part i has `values[start : start + length]`, where `start, length = spans[i]`.
+    """
+
+    state = {"values": "values", "spans": "spans"}
+
+    def __init__(self, dtype: DTypeLike, *shape: int) -> None:
+        self.values, self.spans = np.zeros((0, *shape), dtype), np.zeros((0, 2), np.int64)
+
+    def of(self, part: int) -> Array:
+        start, length = self.spans[part] if part < len(self.spans) else (0, 0)
+        return self.values[start : start + length]
+
+    def reserve(self, parts: Ints, lengths: Ints, most: int) -> None:
+        """Make the arrays of these parts at least so long, but no longer than `most`. New entries are zero."""
+        self.spans = grown(self.spans, int(parts.max()) + 1)
+        short = np.minimum(lengths, most) > self.spans[parts, 1]
+        end = int(self.spans.sum(axis=1).max()) if short.any() else 0
+        for part, length in zip(
+            parts[short].tolist(), np.minimum(2 * lengths[short], most).tolist(), strict=True
+        ):
+            self.values, old = grown(self.values, end + length), self.of(part)
+            self.values[end : end + len(old)], self.spans[part] = old, (end, length)
+            end += length
 
 
 @scan

@@ -132,8 +132,8 @@ class Candidate(Stateful):
         usable = _weighable(test) and 0 < decay <= 1
         if scores is not None and (self.window.slides or np.isnan(scores).any()):
             raise ValueError("it replaced the scores with NaN, or those of a sliding window; set no window")
+        mix = None if mix is None or calibration is None else floats(mix, (len(block), mix.shape[-1]))
         if calibration is not None:
-            mix = None if mix is None else floats(mix, (len(block), mix.shape[-1]))
             size = self.window.size if scores is None else len(scores)
             calibration = floats(calibration, (size,) if mix is None else (size, mix.shape[1]))
             usable &= _weighable(calibration.ravel()) and (mix is None or _weighable(mix.ravel()))

@@ -115,15 +115,16 @@ class Pipeline(Stateful):
         return replace(self._setup, categorical=np.array(self._categorical, np.bool_))
 
     def export(self) -> dict[str, Any]:
+        """The sample stays an object, which a checkpoint need not copy. `Router` stores its rows."""
         return super().export() | {
-            "sample": self.sample.export(),
+            "sample": self.sample,
             "warm_up": self.warm_up and self.warm_up.export(),
             "forecaster": self.forecaster and self.forecaster.export(),
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
         super().restore(saved)
-        self.sample, self.forecaster, self.warm_up = Sample.restored(saved["sample"]), None, None
+        self.sample, self.forecaster, self.warm_up = saved["sample"], None, None
         if saved["warm_up"]:
             self.warm_up = WarmUp(self._recipe, self._own_setup(), self.quota.most)
             self.warm_up.restore(saved["warm_up"])

@@ -80,11 +80,14 @@ class Router(Stateful):
         self.numbered: dict[int, Part] = {}
         """The latest part to have each number. Those of dropped versions are in `_free`."""
         self._free: list[int] = []
+        self.just_dropped: set[int] = set()
+        """The free numbers whose last events have yet to be watched. No new part may take one."""
         self.dropped = {"predictions": 0, "expired": 0}
         """The totals of the versions that have been dropped."""
         self.calibrated: list[Pipeline] = []
         """The pipelines that this call has calibrated on given rows."""
         self._spoilt: set[Pipeline] = set()
+        """The pipelines whose plugins have failed on their sample, which the next calibration rows replace."""
 
     def parts(self) -> Iterator[Part]:
         return (part for versions in self.groups.values() for part in versions.values())
@@ -216,7 +219,8 @@ class Router(Stateful):
         if version in versions:
             return versions[version]
         elders = [*reversed(versions.values()), *([self.numbered[0]] if self.numbered else [])]
-        number = next((each for each in self._free if self._ledger.is_unused(each)), len(self.numbered))
+        free = (each for each in self._free if each not in self.just_dropped and self._ledger.is_unused(each))
+        number = next(free, len(self.numbered))
         part = self._build(number, group, version)
         self._ledger.add_part(number, group, version, transaction.call)
         self._gate.start_part(number, transaction.call)
@@ -262,6 +266,7 @@ class Router(Stateful):
             self, "dropped", {key: count + self._count(oldest, key) for key, count in self.dropped.items()}
         )
         transaction.set(self, "_free", [*self._free, oldest.number])
+        transaction.set(self, "just_dropped", self.just_dropped | {oldest.number})
         transaction.put(self.numbered, oldest.number, oldest._replace(pipelines=[]))
         return {version: part for version, part in versions.items() if part is not oldest}
 
@@ -278,7 +283,7 @@ class Router(Stateful):
                 "number": number,
                 "group": group,
                 "version": version,
-                "pipelines": [each.export() for each in pipelines],
+                "pipelines": [each.export() | {"sample": each.sample.export()} for each in pipelines],
             }
             for number, group, version, pipelines in self.parts()
         ]
@@ -291,4 +296,4 @@ class Router(Stateful):
             part = self.numbered[each["number"]] = self._build(each["number"], each["group"], each["version"])
             self.groups.setdefault(part.group, {})[part.version] = part
             for pipeline, state in zip(part.pipelines, each["pipelines"], strict=True):
-                pipeline.restore(state)
+                pipeline.restore(state | {"sample": Sample.restored(state["sample"])})

@@ -1,6 +1,8 @@
 """The labelled rows that a monitor is calibrated on, while they are being collected."""
 
+from collections.abc import Iterable
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ from cpmon.engine.admission import LARGEST_FEATURE
 from cpmon.engine.block import ARRIVED_AT, ISSUED_AT, LOGGED, TAG, Block
 from cpmon.engine.events import KEY, LABEL, TIME, VALUES, Outcome
 from cpmon.engine.jit import Array, Floats, Ints, read_only
+from cpmon.engine.keys import SortedKeys
 from cpmon.engine.pending import SCRATCH
 from cpmon.engine.quantiles import scores_needed
 from cpmon.engine.state import Stateful
@@ -80,32 +83,46 @@ class Rows(NamedTuple):
         return cls(block.label, block.outputs, block.features, block.columns, unknown[:, 0], unknown)
 
 
+class _Piece:
+    """Some of a sample's rows, locked, and their keys."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = Rows(*map(read_only, rows))
+
+    @classmethod
+    def joined(cls, parts: Iterable[Rows]) -> "_Piece":
+        return cls(Rows(*(np.ascontiguousarray(np.concatenate(each)) for each in zip(*parts, strict=True))))
+
+    @cached_property
+    def keys(self) -> SortedKeys:
+        return SortedKeys(self.rows.identity[:, 0])
+
+
 class Sample:
     """Labelled rows, oldest first. It never changes, so versions and checkpoints can share it."""
 
-    def __init__(self, *pieces: Rows) -> None:
-        self._pieces = [piece for piece in pieces if len(piece.label)]
+    def __init__(self, *pieces: _Piece) -> None:
+        self._pieces = pieces
 
     def __len__(self) -> int:
-        return sum(len(piece.label) for piece in self._pieces)
+        return sum(len(piece.rows.label) for piece in self._pieces)
 
     def _whole(self) -> Rows:
-        first = self._pieces[0]
-        if len(self._pieces) > 1 or any(
-            each.flags.writeable or not each.flags.c_contiguous for each in first
-        ):
-            fields = zip(*self._pieces, strict=True)
-            self._pieces = [
-                Rows(*(read_only(np.ascontiguousarray(np.concatenate(parts))) for parts in fields))
-            ]
-        return self._pieces[0]
+        if len(self._pieces) > 1:
+            self._pieces = (_Piece.joined(each.rows for each in self._pieces),)
+        return self._pieces[0].rows
 
     def plus(self, rows: Rows) -> "Sample":
-        return Sample(*([self._whole()] if len(self._pieces) > 64 else self._pieces), rows)
+        """Pieces are merged so that each is over twice as long as the next, which keeps many small calls cheap."""
+        pieces, last = list(self._pieces), [rows]
+        while pieces and len(pieces[-1].rows.label) <= 2 * sum(len(each.label) for each in last):
+            last.insert(0, pieces.pop().rows)
+        return Sample(*pieces, _Piece.joined(last)) if len(rows.label) else self
 
     def plus_distinct(self, rows: Rows) -> tuple["Sample", Ints]:
         """Add the rows whose id is new, and return the `Outcome` of each."""
-        known = [piece.identity[np.isin(piece.identity[:, 0], rows.identity[:, 0])] for piece in self._pieces]
+        wanted = np.unique(rows.identity[:, 0])
+        known = [piece.rows.identity[piece.keys.pairs(wanted)[1]] for piece in self._pieces]
         identity = np.concatenate([*known, rows.identity])
         keys, earlier = identity[:, 0] + 1j * identity[:, 1], len(identity) - len(rows.label)
         outcomes, named = np.full(len(identity), int(Outcome.ISSUED)), np.flatnonzero(~np.isnan(keys))
@@ -134,7 +151,7 @@ class Sample:
 
     @classmethod
     def restored(cls, saved: dict[str, Array] | None) -> "Sample":
-        return cls(Rows(**{name: read_only(values) for name, values in saved.items()})) if saved else cls()
+        return cls(_Piece(Rows(**saved))) if saved else cls()
 
 
 def times_of(labels: Block) -> Floats:

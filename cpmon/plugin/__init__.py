@@ -7,7 +7,7 @@ from cpmon.engine.pending import Column
 from cpmon.engine.quantiles import dot, order_statistic, rank, slide
 from cpmon.engine.sets import BASELINE, HIGH, LOW, OWN, SCALE, SERVED_ALREADY, covers, interval_fit
 from cpmon.engine.state import Stateful
-from cpmon.engine.tables import grown
+from cpmon.engine.tables import Ragged, grown
 from cpmon.engine.window import Weights, Window, weighted_quantile
 from cpmon.errors import InputError
 from cpmon.inputs.cells import category
@@ -80,6 +80,7 @@ __all__ = [
     "Options",
     "Plugin",
     "Policy",
+    "Ragged",
     "Record",
     "Regime",
     "Schema",

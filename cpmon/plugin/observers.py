@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from cpmon.engine.block import Block
 from cpmon.engine.jit import Bools, Floats, Ints
 from cpmon.plugin.kinds import Plugin
@@ -46,6 +48,11 @@ class Issued(NamedTuple):
     """The present in seconds, where the caller keeps it, as the service does. Otherwise it is NaN."""
     names: Callable[[int], tuple[str | None, str | None]]
     """Returns the group and the model version of a part."""
+
+    def events_by_part(self) -> tuple[Ints, Ints]:
+        """Return the parts that have events here, and how many each has."""
+        counts = np.bincount(self.part)
+        return (parts := np.flatnonzero(counts)), counts[parts]
 
 
 class SetAside(NamedTuple):

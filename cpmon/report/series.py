@@ -51,7 +51,7 @@ class Series:
         level = flow.layout.config.alpha.index(figures["alpha"])
         counters, row = flow.watch.levels[level].counters, flow.ledger.parts.rows[part.number]
         starts = np.arange(0, row["predictions"], counters.bucket_rows(part.number))
-        timeline = counters.timeline[part.number, : len(starts)].copy()
+        timeline = counters.timeline.of(part.number)[: len(starts)].copy()
         edges = np.append(starts + timeline["others"], row["last_row"]).astype(np.float64)
         forecaster = part.pipelines[level].forecaster if part.pipelines else None
         first = forecaster.candidates[0].name if forecaster else ""

@@ -135,6 +135,12 @@ def _candidate(old: Tree) -> Tree:
     return old | {"window": window} | slices
 
 
+def _ragged(arrays: list[Array]) -> Tree:
+    lengths = np.array([len(each) for each in arrays])
+    values = np.ascontiguousarray(np.concatenate(arrays))
+    return {"values": values, "spans": np.column_stack([lengths.cumsum() - lengths, lengths])}
+
+
 def _watchers(audits: list[Tree], dropped: Tree, classes: list[str]) -> Tree:
     """Return the counts and the alarms of one alpha. Timelines and rings are cut to what has been used."""
 
@@ -149,7 +155,7 @@ def _watchers(audits: list[Tree], dropped: Tree, classes: list[str]) -> Tree:
         "classes": by_class.copy(),
         "segments": by_segment.copy(),
         "progress": np.array(list(progress), [(name, "i8") for name in ("rows", "logged_until", "halvings")]),
-        "timeline": stacked("history", slice(1 << (int(sheets["rows"].max()) >> 2).bit_length())),
+        "timeline": _ragged([each["history"][: (each["sheet"]["rows"][0] >> 2) + 1] for each in audits]),
         "dropped": np.array(
             [[dropped.get(f"{m} {name}", 0) for name in _TOTALS] for m in range(_METHODS)], float
         ),
@@ -160,6 +166,6 @@ def _watchers(audits: list[Tree], dropped: Tree, classes: list[str]) -> Tree:
         ]
         for part, (audit, rare) in enumerate(zip(audits, sheets["rare"], strict=True))
     }
-    rings = watches["ring"][:, :, : watches["units"].max() + 1].copy()
+    rings = _ragged([each["ring"][:, : each["units"].max() + 1].swapaxes(0, 1) for each in watches])
     alarms = {"detectors": watches, "rings": rings, "rare": sheets["rare"].copy(), "listed": listed}
     return {"counters": counters, "failures": {}, "failing": [], "observers": {"alarms": alarms}}

@@ -8,7 +8,7 @@ from cpmon.engine.block import ISSUED_AT, Arrays
 from cpmon.engine.jit import Array, Bools, Direct, Floats, scan
 from cpmon.engine.sets import METHODS, SERVED_ALREADY
 from cpmon.engine.state import Stateful
-from cpmon.engine.tables import grown
+from cpmon.engine.tables import Ragged, grown
 from cpmon.plugin.observers import Issued
 from cpmon.watch.timeline import BUCKET, BUCKETS, FIRST_SHIFT, halve
 
@@ -29,13 +29,17 @@ class _Tables(NamedTuple):
     classes: Floats
     segments: Floats
     progress: Array
-    timeline: Array
+    buckets: Array
+    spans: Array
+
+
+_BY_PART = ("totals", "classes", "segments", "progress")
 
 
 class Counters(Stateful):
     """Every table has a row for each part, and grows as rows call for it."""
 
-    state = {name: name for name in (*_Tables._fields, "dropped")}
+    state = {name: name for name in (*_BY_PART, "timeline", "dropped")}
 
     def __init__(self, classify: bool, segment_column: int) -> None:
         """`segment_column` is the place of the segment in `block.columns`, or -1."""
@@ -43,29 +47,31 @@ class Counters(Stateful):
         self.totals = np.zeros((0, len(METHODS), len(TOTALS)))
         self.classes, self.segments = (np.zeros((0, 0, len(METHODS), 3)) for _ in range(2))
         """For each class, or segment, and method: the labels, their weight, and the weight of the misses."""
-        self.progress, self.timeline = np.zeros(0, _PROGRESS), np.zeros((0, 1), BUCKET)
+        self.progress, self.timeline = np.zeros(0, _PROGRESS), Ragged(BUCKET)
         self.dropped = np.zeros((len(METHODS), len(TOTALS)))
         """The totals of the parts that have been forgotten."""
 
     def restart(self, part: int) -> None:
-        for name in _Tables._fields:
+        for name in _BY_PART:
             setattr(self, name, grown(getattr(self, name), part + 1))
 
     def forget(self, part: int) -> None:
         self.dropped = self.dropped + self.totals[part]
-        for name in _Tables._fields:
+        for name in _BY_PART:
             getattr(self, name)[part] = 0
+        self.timeline.of(part)[:] = 0
 
     def observe(self, issued: Issued) -> None:
         block, column = issued.block, self._segment_column
-        if self.timeline.shape[1] < BUCKETS:
-            buckets = min(int(block.row.max()) >> FIRST_SHIFT, BUCKETS - 1)
-            self.timeline = grown(self.timeline, 0, 1 << buckets.bit_length())
+        parts, events = issued.events_by_part()
+        self.timeline.reserve(parts, ((self.progress["rows"][parts] + events) >> FIRST_SHIFT) + 1, BUCKETS)
         if self._classify:
             self.classes = grown(self.classes, 0, int(np.fmax.reduce(block.label, initial=0)) + 1)
         if column >= 0:
             self.segments = grown(self.segments, 0, int(block.columns[:, column].max()) + 1)
-        tables = _Tables(self.totals, self.classes, self.segments, self.progress, self.timeline)
+        tables = _Tables(
+            self.totals, self.classes, self.segments, self.progress, self.timeline.values, self.timeline.spans
+        )
         _COUNT.call(
             tables, _BLANK, block.arrays(), issued.sets, issued.size, issued.missed, self._classify, column
         )
@@ -101,12 +107,12 @@ def _count(
     for i in range(len(sets)):
         part, weight = block.tags[i]["part"], block.tags[i]["weight"]
         row, label = block.row[i], block.label[i]
-        progress = tables.progress[part]
+        progress, start = tables.progress[part], tables.spans[part, 0]
         if row >> (FIRST_SHIFT + progress["halvings"]) >= BUCKETS:
-            halve(tables.timeline[part], blank)
+            halve(tables.buckets[start : start + BUCKETS], blank)
             progress["halvings"] += 1
         shift = FIRST_SHIFT + progress["halvings"]
-        bucket = tables.timeline[part, row >> shift]
+        bucket = tables.buckets[start + (row >> shift)]
         if not block.is_label[i]:
             progress["rows"] = row + 1
             if not np.isnan(sizes[i, SERVED_ALREADY]):

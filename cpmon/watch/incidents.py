@@ -57,10 +57,11 @@ class Incidents(Stateful):
             "closed": None,
         }
         self.listed.append(incident | _REVISABLE | _checked({"what": what, **details}) | {"part": part})
-        if len(self.listed) > LISTED:
-            self.listed.remove(
-                next((each for each in self.listed if each["closed"] is not None), self.listed[0])
-            )
+        # An open incident is never dropped, since it decides the verdict.
+        if len(self.listed) > LISTED and (
+            past := next((x for x in self.listed if x["closed"] is not None), None)
+        ):
+            self.listed.remove(past)
         return self._opened
 
     def revise(self, id: int, **details: Any) -> None:
@@ -87,7 +88,7 @@ class Incidents(Stateful):
         ]
 
     def shown(self) -> list[dict[str, Any]]:
-        return [_shown(each) for each in self.listed]
+        return [_shown(each) for each in self.listed[-LISTED:]]
 
 
 def _shown(incident: dict[str, Any]) -> dict[str, Any]:

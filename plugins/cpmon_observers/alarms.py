@@ -19,6 +19,7 @@ from cpmon.plugin import (
     Ints,
     Issued,
     Observer,
+    Ragged,
     Setup,
     Standing,
     grown,
@@ -42,17 +43,15 @@ class Alarms(Observer):
         super().__init__(setup, options)
         # Each has a row for each part.
         self.detectors = np.zeros((0, RARE + 1), DETECTOR)
-        self.rings = np.zeros((0, RARE + 1, 1, 2), np.int32)
+        self.rings = Ragged(np.int32, RARE + 1, 2)
         self.rare = np.zeros(0, np.int64)
         """The rare class, or -1."""
         self.listed: dict[str, list[dict[str, Any]]] = {}
 
     @hookimpl
     def restart(self, part: int, calibration: Calibration) -> None:
-        """Start afresh. What the model already serves does not change when the monitor is calibrated."""
-        self.detectors, self.rings, self.rare = (
-            grown(each, part + 1) for each in (self.detectors, self.rings, self.rare)
-        )
+        """Start all detectors afresh when rows are given, and those of its own sets again once it is calibrated."""
+        self.detectors, self.rare = grown(self.detectors, part + 1), grown(self.rare, part + 1)
         alpha, rows = self.setup.alpha, calibration.rows
         sizes: dict[int, int | None] = dict.fromkeys((OWN, BASELINE), calibration.effective_size)
         # The rare class's window is taken to be as noisy as a short one.
@@ -77,14 +76,12 @@ class Alarms(Observer):
 
     @hookimpl
     def observe(self, issued: Issued) -> None:
-        block = issued.block
-        if self.rings.shape[2] < RING:
-            # Rings grow with their use, since a monitor may have thousands of small parts.
-            units = int(self.detectors["units"].max()) + int(np.bincount(issued.part).max()) + 1
-            self.rings = grown(self.rings, 0, 0, RING if 2 * units > RING else units)
+        block, (parts, counts) = issued.block, issued.events_by_part()
+        self.rings.reserve(parts, self.detectors["units"][parts].max(axis=1) + counts + 1, RING)
         flips = np.empty((2 * (RARE + 1) * len(block), 2), np.int64)
         events = issued.part, block.row, block.label, block.columns, issued.missed, issued.evidence
-        for i, method in flips[: _weigh_all(self.detectors, self.rings, self.rare, *events, flips)].tolist():
+        count = _weigh_all(self.detectors, (self.rings.values, self.rings.spans), self.rare, *events, flips)
+        for i, method in flips[:count].tolist():
             self._flip(int(issued.part[i]), method, int(issued.position[i]))
 
     @hookimpl
@@ -130,7 +127,7 @@ class Alarms(Observer):
 @scan
 def _weigh_all(
     detectors: Array,
-    rings: Array,
+    rings: tuple[Array, Ints],
     rare: Ints,
     part: Ints,
     row: Ints,
@@ -146,11 +143,12 @@ def _weigh_all(
         if np.isnan(label[i]):
             continue
         number = part[i]
+        ring = rings[0][rings[1][number, 0] :]
         for k in range(RARE + (label[i] == rare[number] >= 0)):
             method = OWN if k == RARE else k
             if evidence[i, method] and row[i] >= detectors[number, method]["since"]:
                 for _ in range(
-                    weigh(detectors[number, k], rings[number, k], missed[i, method], columns[i, ISSUED_AT])
+                    weigh(detectors[number, k], ring[:, k], missed[i, method], columns[i, ISSUED_AT])
                 ):
                     flips[count, 0], flips[count, 1] = i, k
                     count += 1

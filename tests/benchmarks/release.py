@@ -64,7 +64,7 @@ def replay(method, rows=500_000):
 
 
 def groups(count):
-    """Seconds to replay so many groups of 40 rows."""
+    """Seconds to replay so many groups of 40 rows, with four features."""
     frame = log(40 * count, 4).with_columns(shop=pl.col("id") % count)
     return timed(lambda: cpmon.replay(frame, by="shop"))
 
