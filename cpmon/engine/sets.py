@@ -109,7 +109,7 @@ def write_set(fit: Floats, i: int, threshold: float, classify: bool, out: Floats
         out[row, at + first // CLASSES_PER_CELL] = bits
 
 
-@scan
+@inline
 def holds(sets: Floats, row: int, at: int, label: float, classify: bool) -> bool:
     """Whether the set in the cells from `sets[row, at]` on holds the label."""
     if not classify:
@@ -118,7 +118,7 @@ def holds(sets: Floats, row: int, at: int, label: float, classify: bool) -> bool
     return k >= 0 and (int(sets[row, at + k // CLASSES_PER_CELL]) >> (k % CLASSES_PER_CELL)) & 1 == 1
 
 
-@scan
+@inline
 def size_of(sets: Floats, row: int, at: int, cells: int, classify: bool) -> float:
     if not classify:
         return float(sets[row, at + 1] - sets[row, at]) if sets[row, at + 1] > sets[row, at] else 0.0

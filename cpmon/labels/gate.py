@@ -163,7 +163,7 @@ def _tag(tag: Any, part: int, position: int, weight: float, teaches: bool, matur
     tag["teaches"], tag["matured"], tag["bias"] = teaches, matured, bias
 
 
-@scan
+@inline
 def _bias(gate: Any, classify: int, propensity: float, page: Arrays, i: int) -> int:
     """Note an event's output, and return how a label's is biased. A propensity makes up for any bias."""
     # Where the monitor only audits, the served upper bound, or set, stands for the output.

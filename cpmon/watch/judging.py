@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cpmon.engine.block import LOGGED, Arrays, Block
-from cpmon.engine.jit import Bools, Direct, Floats, read_only, scan
+from cpmon.engine.jit import Bools, Direct, Floats, inline, read_only, scan
 from cpmon.engine.sets import BASELINE, CELLS, METHODS, OWN, SERVED_ALREADY, THRESHOLD, holds, size_of
 from cpmon.labels.selection_bias import speaks_of
 from cpmon.pipeline.issuing import Issuer, Place
@@ -38,6 +38,12 @@ def judge(
     return Issued(block, *events, sets, size, missed, evidence, clock, names)
 
 
+@inline
+def _note(sizes: Floats, evidence: Bools, i: int, method: int, size: float, tag: Any) -> None:
+    sizes[i, method] = np.inf if size > _HUGE else size
+    evidence[i, method] = tag["matured"] and size == size and speaks_of(method, tag["bias"])
+
+
 @scan
 def _judge(
     block: Arrays,
@@ -67,9 +73,9 @@ def _judge(
         if watches_logged and not np.isnan(block.columns[i, LOGGED]):
             logged = size_of(block.columns, i, LOGGED, cells, classify)
             missed[i, SERVED_ALREADY] = is_label and not holds(block.columns, i, LOGGED, label, classify)
-        for method, size in ((OWN, own), (BASELINE, baseline), (SERVED_ALREADY, logged)):
-            sizes[i, method] = np.inf if size > _HUGE else size
-            evidence[i, method] = tag["matured"] & (size == size) & speaks_of(method, tag["bias"])
+        _note(sizes, evidence, i, OWN, own, tag)
+        _note(sizes, evidence, i, BASELINE, baseline, tag)
+        _note(sizes, evidence, i, SERVED_ALREADY, logged, tag)
 
 
 _JUDGE = Direct(_judge)
