@@ -63,9 +63,9 @@ def replay(method, rows=500_000):
     return 1e6 * timed(lambda: cpmon.replay(frame, method=method, warmup=1000)) / rows
 
 
-def groups(count):
-    """Seconds to replay so many groups of 40 rows, with four features."""
-    frame = log(40 * count, 4).with_columns(shop=pl.col("id") % count)
+def groups(count, features=4):
+    """Seconds to replay so many groups of 40 rows."""
+    frame = log(40 * count, features).with_columns(shop=pl.col("id") % count)
     return timed(lambda: cpmon.replay(frame, by="shop"))
 
 
@@ -73,9 +73,9 @@ def peak():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def groups_memory():
+def groups_memory(features):
     """Peak MB of a replay of 3,000 groups."""
-    groups(3000)
+    groups(3000, features)
     return peak()
 
 
@@ -108,7 +108,8 @@ CASES = {
 ONCE = {
     "300 groups": lambda: groups(300),
     "3,000 groups": lambda: groups(3000),
-    "3,000 groups, MB": groups_memory,
+    "3,000 groups, 1 feature, MB": lambda: groups_memory(1),
+    "3,000 groups, 4 features, MB": lambda: groups_memory(4),
     "one version, MB": lambda: versions_memory(1),
     "80 versions, MB": lambda: versions_memory(80),
 }
