@@ -12,7 +12,7 @@ import worlds
 from cpmon.watch import explanation
 from worlds import DAY, HOUR
 
-SEEDS = [0, 1]
+SEEDS = [0, pytest.param(1, marks=pytest.mark.slow)]
 
 
 def alarms(summary, method="baseline"):

@@ -133,7 +133,11 @@ class Ledger(Stateful):
     def room(self) -> int:
         """How many more events can be admitted."""
         slots = self.pending.capacity - self.count("slots")
-        return min(slots, min(len(self.records.values), len(self.answers.values)) - self.count("records"))
+        return min(slots, self._record_capacity - self.count("records"))
+
+    @property
+    def _record_capacity(self) -> int:
+        return min(len(self.records.values), len(self.answers.values))
 
     def make_room(self, events: int, slack: int, needed: Bools, call: int | None) -> None:
         """Make room for so many events, and `slack` more, by dropping what no later event can ask for.
@@ -142,44 +146,42 @@ class Ledger(Stateful):
         If a `call` is under way, only what it has added may be dropped or moved, so that it can still be undone.
         """
         counters = self.counters.versions[0]
-        before = (
-            counters[int(counters[0]["call"] == call)] if call else {"records": NONE + 1, "slots": NONE + 1}
-        )
-        fixed_records, fixed_slots = int(before["records"]), int(before["slots"])
-        owners = self.slots.values["record"][: self.count("slots")]
-        needed = needed | (self.records.values["closed"][owners] == 0)
-        needed[:fixed_slots] = True
+        start = {"records": NONE + 1, "slots": NONE + 1}
+        fixed = counters[int(counters[0]["call"] == call)] if call else start
+        fixed_records, fixed_slots = int(fixed["records"]), int(fixed["slots"])
+        records_full = self.count("records") + events > self._record_capacity
+        # Arrays that grow are freed one by one only if nothing else holds on to them.
+        vars(self).pop("tables", None)
 
-        records_full = self.count("records") + events > min(
-            len(self.records.values), len(self.answers.values)
-        )
-        if records_full or self.count("slots") + events > self.pending.capacity:
-            keep = np.flatnonzero(needed)
-            moves = _packing(self.pending.columns.values(), keep)
-            moves.append((self.records.values["slot"], owners[keep], np.arange(len(keep)), None))
-            self._move([*moves, (self.counters.rows["slots"], 0, len(keep), None)])
-            self.pending.resize(len(keep), len(keep) + max(len(keep) // 8, slack) + events)
+        kept = self._compact_slots(needed, fixed_slots)
+        self.pending.resize(kept, kept + max(kept // 8, slack) + events)
         if records_full:
-            self._compact_records(events, slack, fixed_records)
+            kept = self._compact_records(fixed_records)
+            for column in (self.records, self.answers):
+                column.resize(kept, kept + max(min(kept, 2 * REMEMBERED), kept // 8, slack) + events)
         self._relink()
 
-    def _compact_records(self, events: int, slack: int, fixed: int) -> None:
+    def _compact_slots(self, needed: Bools, fixed: int) -> int:
+        owners = self.slots.values["record"][: self.count("slots")]
+        kept = needed | (self.records.values["closed"][owners] == 0)
+        kept[:fixed] = True
+        keep = np.flatnonzero(kept)
+        moves = _packing(self.pending.columns.values(), keep)
+        moves.append((self.records.values["slot"], owners[keep], np.arange(len(keep)), None))
+        self._move([*moves, (self.counters.rows["slots"], 0, len(keep), None)])
+        return len(keep)
+
+    def _compact_records(self, fixed: int) -> int:
         kept = np.zeros(self.count("records"), np.bool_)
         owners = self.slots.values["record"][: self.count("slots")]
         kept[:fixed] = kept[owners] = True
         records.mark_remembered(self.counters.versions, self.records.values, kept)
-        keep, counters = np.flatnonzero(kept), self.counters.rows
-        moves = [
-            *_packing((self.records, self.answers), keep),
-            (owners, ..., np.searchsorted(keep, owners), None),
-        ]
-        self._indexes = None
-        self._move(
-            [*moves, (counters["records"], 0, len(keep), None), (counters["oldest_waiting"], 0, 0, None)]
-        )
-        capacity = len(keep) + max(min(len(keep), 2 * REMEMBERED), len(keep) // 8, slack) + events
-        for column in (self.records, self.answers):
-            column.resize(len(keep), capacity)
+        keep, counters, self._indexes = np.flatnonzero(kept), self.counters.rows, None
+        moves = _packing((self.records, self.answers), keep)
+        moves.append((owners, ..., np.searchsorted(keep, owners), None))
+        moves += (counters["records"], 0, len(keep), None), (counters["oldest_waiting"], 0, 0, None)
+        self._move(moves)
+        return len(keep)
 
     def _move(self, moves: list[Move]) -> None:
         self._moves = moves[::-1]

@@ -63,6 +63,13 @@ def replay(method, rows=500_000):
     return 1e6 * timed(lambda: cpmon.replay(frame, method=method, warmup=1000)) / rows
 
 
+def bulk(rows=500_000):
+    """Microseconds a row of one call of `predict` under `split`."""
+    monitor, frame = cpmon.Monitor(method="split"), log(rows, 1)
+    monitor.calibrate(frame[:1000])
+    return 1e6 * timed(lambda: monitor.predict(frame.drop("label"))) / rows
+
+
 def groups(count, features=4):
     """Seconds to replay so many groups of 40 rows."""
     frame = log(40 * count, features).with_columns(shop=pl.col("id") % count)
@@ -102,6 +109,7 @@ CASES = {
     "one event, auto, timestamps": lambda: one_event("auto", columns={"timestamp": 1.7e9 + ROW}),
     "one event, auto, two versions": lambda: one_event("auto", 3000, {"model_version": ROW % 2}),
     "one event, auto, 20 groups": lambda: one_event("auto", 3000, {"shop": ROW % 20}, by="shop"),
+    "one long call, split": bulk,
     "replay, aci": lambda: replay("aci"),
     "replay, auto": lambda: replay("auto", 200_000),
 }

@@ -293,6 +293,7 @@ def failures(plugin, options=None):
     return {each.check: each.detail for each in check(plugin, options) if each.outcome == "failed"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plugin", [Sound, Counts, *BROKEN])
 def test_a_plugin_fails_just_the_checks_that_it_should(plugin):
     assert set(failures(plugin)) == BROKEN.get(plugin, set())
