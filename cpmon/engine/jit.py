@@ -54,8 +54,8 @@ def kernel(function: Function) -> Function:
 def scan(function: Function) -> Function:
     """Compile a kernel that makes no array and returns none. Its caller allocates the outputs.
 
-    Such a kernel need not count references to its arrays. That takes a private option of numba's, and saves 26%
-    of an `aci` replay and 18% of a single event. A scan that another calls is compiled into it.
+    Such a kernel need not count references to its arrays. That takes a private option of numba's, and saves 29%
+    of an `aci` replay and 16% of a single event. A scan that another calls is compiled into it.
     """
     return _compiled(function, _nrt=False, forceinline=True)
 

@@ -27,20 +27,16 @@ from cpmon.testing.checks import CHECKS, OBSERVER_CHECKS
 from cpmon.testing.trial import Trial
 
 BUILT_IN = [
-    pytest.param(entry.name, marks=[pytest.mark.slow] * (entry.name in ("auto", "known_acquisition")))
+    pytest.param(
+        entry.name, marks=[pytest.mark.slow] * (entry.name not in ("aci", "alarms", "evidence", "lac"))
+    )
     for entry in entry_points(group="cpmon")
     if entry.dist.name == "cpmon" and not issubclass(entry.load(), LogFormat)
 ]
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin" / "cpmon_tracker.py"
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[] if name in ("aci", "alarms", "evidence", "lac") else pytest.mark.slow)
-        for name in BUILT_IN
-    ],
-)
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_every_built_in_conforms(name):
     assert_conforms(name)
 
