@@ -502,6 +502,7 @@ def install(tmp_path, monkeypatch):
     return install
 
 
+@pytest.mark.slow
 def test_installed_plugins_run_only_when_the_command_line_names_them(install, command, tmp_path):
     example_rows("regression", 1500).write_parquet(log := tmp_path / "log.parquet")
 
@@ -531,6 +532,7 @@ def test_a_name_of_another_kind_is_refused():
         cpmon.Monitor(observers="split")
 
 
+@pytest.mark.slow
 def test_the_service_gives_its_clock_and_shows_an_incident_after_a_crash(install, tmp_path):
     install()
     with Process(tmp_path / "service", "[monitors.m]\nmethod = 'split'\nobservers = ['worrier']") as api:

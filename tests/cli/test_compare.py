@@ -50,7 +50,8 @@ def test_infinite_and_empty_intervals_are_scored(lower, upper, expected):
     )
 
 
-@pytest.mark.parametrize("task", ["regression", pytest.param("classification", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("task", ["regression", "classification"])
+@pytest.mark.slow
 def test_every_method_is_ranked_or_skipped_with_the_reason(cli, task):
     found = compared(cli, log(task, 2000, change=900))
     rows = found["methods"]

@@ -49,6 +49,7 @@ print(draw(1), sum(draw.stats.cache_hits.values()))
 """
 
 
+@pytest.mark.slow
 def test_a_third_partys_cached_kernel_is_compiled_anew_when_cpmon_changes(tmp_path):
     home = Path(cpmon.__file__).parent
     shutil.copytree(home, tmp_path / "cpmon", ignore=shutil.ignore_patterns("__pycache__"))

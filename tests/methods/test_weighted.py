@@ -24,6 +24,7 @@ def blind_coverage(kind, task, method, seeds=20, **options):
 
 @pytest.mark.parametrize("window", [None, 1000])
 @pytest.mark.parametrize("kind", ["two inputs move", "two inputs spread out", "a hard category grows"])
+@pytest.mark.slow
 def test_it_restores_coverage_without_labels(kind, window):
     assert blind_coverage(kind, "regression", "split", window=window) < 0.85
     assert 0.88 < blind_coverage(kind, "regression", "weighted", window=window) < 0.92

@@ -24,6 +24,7 @@ def mean_coverage(trial, method, options):
     ("method", "options", "coverage"),
     [("lp_robust", {"epsilon": 0.1, "rho": 0.05}, 0.900), ("split", {}, 0.750)],
 )
+@pytest.mark.slow
 def test_levy_prokhorov_shift(method, options, coverage):
     def trial(rng):
         u = rng.random(1000)
@@ -36,6 +37,7 @@ def test_levy_prokhorov_shift(method, options, coverage):
 @pytest.mark.parametrize(
     ("delta", "coverage"), [(DELTA, 0.918), (0, 0.817)], ids=["corrected", "uncorrected"]
 )
+@pytest.mark.slow
 def test_single_draw_smoothing_under_attack(delta, coverage):
     def rows(rng, budget):
         x = rng.normal(size=500)
