@@ -285,6 +285,7 @@ def test_a_state_folder_refuses_other_settings(tmp_path):
         cpmon.replay(log, state=tmp_path, alpha=0.1)
 
 
+@pytest.mark.slow
 def test_a_batch_job_writes_metrics_and_exits_with_1_on_an_alarm(tmp_path, command):
     log = worlds.deliveries(0, failing=True, days=4)
     flags = [

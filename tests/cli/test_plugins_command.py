@@ -40,6 +40,7 @@ def test_check_exits_with_0_1_or_2(cli):
     assert (unknown.code, "Did you mean 'aci'" in unknown.err) == (2, True)
 
 
+@pytest.mark.slow
 def test_plugins_that_fail_to_load_are_reported_and_the_rest_work(command, tmp_path):
     entries = {
         "missing": "no_such_module:Plugin",

@@ -25,6 +25,7 @@ print(double(21), sum(double.stats.cache_hits.values()))
 
 @pytest.mark.skipif(sys.platform != "linux", reason="moves the user's cache folder as Linux does")
 @pytest.mark.parametrize(("user_cache", "hits"), [("cache", "1"), ("__pycache__/blocked", "0")])
+@pytest.mark.slow
 def test_a_read_only_install_runs_and_caches_where_it_can(tmp_path, user_cache, hits):
     (tmp_path / "program.py").write_text(PROGRAM)
     (tmp_path / "__pycache__").touch()  # a file in the folder's place stops root too

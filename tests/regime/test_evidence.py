@@ -36,6 +36,7 @@ def shifted(log, row, **amounts):
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("kind", REGIME_OF)
+@pytest.mark.slow
 def test_each_kind_is_named_and_none_early(kind, task):
     named, _, early = zip(*(judge(detect(make(kind, task, seed))) for seed in range(6)), strict=True)
     assert named.count(REGIME_OF[kind]) >= 5

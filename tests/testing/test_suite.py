@@ -41,6 +41,7 @@ def test_every_built_in_conforms(name):
     assert_conforms(name)
 
 
+@pytest.mark.slow
 def test_the_example_conforms():
     assert_conforms(runpy.run_path(str(EXAMPLE))["Tracker"])
 
@@ -353,6 +354,7 @@ class Margin(Method):
         return threshold + self.options.factor * block.columns[:, self.setup.index("margin")]
 
 
+@pytest.mark.slow
 def test_an_example_supplies_options_and_columns():
     def given(column):
         return type("Given", (Margin,), {"example": lambda rows: ({"factor": 1}, {"margin": column(rows)})})
