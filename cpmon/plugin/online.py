@@ -29,7 +29,7 @@ class Event(NamedTuple):
 
 
 class OnlineMethod(Method):
-    """Override `predict` and `update`. They run in Python for each event, which costs a few microseconds."""
+    """Override `predict` and `update`. They run in Python for each event, which is slower than a compiled loop."""
 
     Options: ClassVar[type[Options]] = SlidingOptions
 
