@@ -60,6 +60,9 @@ class Config(pydantic.BaseModel):
     """The regime's detector, or several. The first that sees a change names the regime."""
     observers: Names = ()
     """Observers to run beside the default ones."""
+    served: str | None = None
+    """The watched method that the verdict follows: the monitor's method, `baseline` or `logged`. By default the
+    rows and calls show which sets the model's users get."""
     seed: int = Field(0, ge=0, lt=2**63)
     warmup: int | None = Field(None, ge=1, le=1_000_000)
     """How many first labels calibrate a monitor that was given no calibration rows. By default about 1,000."""
@@ -99,12 +102,16 @@ class Config(pydantic.BaseModel):
     def _agree(self) -> Self:
         if self.calibrate_per == "segment" and self.segment is None:
             raise ValueError("calibrating per segment needs the segment's column; name it with segment")
+        if self.served not in (None, self.method, "baseline", "logged"):
+            raise ValueError(
+                f"served is {self.served!r}, but must be {self.method!r}, 'baseline' or 'logged'"
+            )
         if len(self.alpha) != len({*self.alpha}):
             raise ValueError("an alpha is given twice")
         return self
 
 
-ADJUSTABLE = ("name", "max_pending", "max_age_days", "label_horizon", "max_groups", "max_versions")
+ADJUSTABLE = ("name", "max_pending", "max_age_days", "label_horizon", "max_groups", "max_versions", "served")
 """The settings that can change while a monitor runs."""
 
 

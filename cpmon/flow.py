@@ -192,6 +192,10 @@ class Flow(Stateful):
         if notices:
             self._transaction.run(self.watch, self.watch.notify, notices)
 
+    def review(self, serves: bool, clock: float) -> None:
+        """Before a summary, let the observers judge all that they have seen."""
+        self.show_watchers()
+
     def catch_up(self) -> None:
         """Let every stage finish with the blocks so far, so that slots may move and state can be saved."""
         self.show_watchers()

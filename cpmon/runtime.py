@@ -181,7 +181,7 @@ class Runtime(Stateful):
                 # A plugin that still fails must not hide the counts, and a look must not cost a label.
                 with contextlib.suppress(PluginError):
                     self._flush(sets_aside=False)
-                self._atomically(flow.show_watchers)
+                self._atomically(lambda: flow.review(self.serves, self.clock))
                 with contextlib.suppress(PluginError):
                     flow.tidy()
                 self._transaction.recover()

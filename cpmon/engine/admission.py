@@ -59,7 +59,6 @@ ENTRY = np.dtype(
     [
         ("slot", "i4"),
         ("part", "i4"),
-        ("position", "i8"),  # at a prediction, how many its group made before
         ("label", "f8"),  # NaN at a prediction
         ("arrived", "f8"),
         ("propensity", "f4"),
@@ -214,7 +213,7 @@ def _predict(
         features[slot, j] = value if abs(value) <= LARGEST_FEATURE else np.nan
 
     _write(entries[made], slot, number, np.nan, time, kept["propensity"])
-    entries[made]["position"] = totals["predictions"]
+    kept["position"] = totals["predictions"]
     counters["slots"] += 1
     totals["predictions"] += 1
     part["predictions"] += 1

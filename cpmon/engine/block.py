@@ -18,10 +18,12 @@ TAG = np.dtype(
         ("record", "i4"),  # where the ledger keeps the prediction's answer
         ("part", "i4"),
         ("position", "i8"),  # the row at which users see this event: see `Issued.position`
+        ("made_at", "i8"),  # the position of its prediction
         ("time", "f8"),  # the prediction's timestamp, or else the clock at its arrival
         # The label gate decides the rest.
         ("weight", "f8"),  # how many rows a label stands for in the counts; 0 if it has been counted before
         ("teaches", "?"),  # whether the monitor's method may learn from it now; true for every prediction
+        ("sampled", "?"),  # whether it is a label that has just come, and belongs to the uniform sample
         ("matured", "?"),  # whether it belongs to a fair sample of a complete cohort, as evidence must
         ("bias", "i1"),  # whether labelled rows look picked: see `labels.selection_bias`
     ],

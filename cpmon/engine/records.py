@@ -42,6 +42,7 @@ RECORD = np.dtype(
 SLOT = np.dtype(
     [
         ("row", "i8"),
+        ("position", "i8"),  # how many predictions its group made before
         ("time", "f8"),  # the row's own timestamp
         ("stamp", "f8"),  # that or the clock, whichever is earlier; it decides expiry
         ("record", "i4"),

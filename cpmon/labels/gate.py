@@ -155,6 +155,7 @@ def _recall(tables: Tables, slot: int, label: float, arrived: float, page: Array
     for j in range(page.features.shape[1]):
         page.features[i, j] = tables.features[slot, j]
     page.tags[i]["record"], page.tags[i]["time"] = kept["record"], kept["stamp"]
+    page.tags[i]["made_at"], page.tags[i]["sampled"] = kept["position"], False
 
 
 @scan
@@ -176,8 +177,8 @@ def _bias(gate: Any, classify: int, propensity: float, page: Arrays, i: int) -> 
 
 @scan
 def _take_prediction(gate: Any, entry: Any, kept: Any, label: Any, tag: Any) -> None:
-    _tag(tag, entry["part"], entry["position"], 0.0, True, False, FAIR)
-    gate["rows"], gate["position"], label["state"] = kept["row"] + 1, entry["position"] + 1, AWAITED
+    _tag(tag, entry["part"], kept["position"], 0.0, True, False, FAIR)
+    gate["rows"], gate["position"], label["state"] = kept["row"] + 1, kept["position"] + 1, AWAITED
     if entry["propensity"] > 0:
         sampling.announce(gate, np.float64(entry["propensity"]))
     if kept["part"] != NO_PART:
@@ -204,6 +205,7 @@ def _take_label(
     weight, matured = 1 / propensity if propensity > 0 else 1.0, sampled and not early
     teaches = matured if settings["patient"] else sampled
     _tag(page.tags[i], entry["part"], gate["position"], weight, teaches, matured, bias)
+    page.tags[i]["sampled"] = sampled
     label["state"] = HELD if sampled and early else PASSED
     label["bias"] = bias if early else FAIR
     return bool(sampled)

@@ -95,8 +95,11 @@ class Forecaster(Stateful):
             self.scorers.append(Scorer(spec, replace(self._setup, owner=owner)))
         return [scorer.spec for scorer in self.scorers].index(spec)
 
-    def calibrate(self, block: Block, since: int) -> int:
-        """Calibrate every plugin, for the predictions from row `since` on. Returns the rows' effective size."""
+    def calibrate(self, block: Block, since: int) -> tuple[int, Bools]:
+        """Calibrate every plugin, for the predictions from row `since` on.
+
+        Returns the rows' effective size, and which of them the baseline's sets miss.
+        """
         fixed = self.scorers[0].calibrate(block)
         if missed := int((len(block) + 1) * Fraction(repr(self._setup.alpha))):
             self.baseline[0] = np.partition(fixed, -missed)[-missed]
@@ -111,7 +114,7 @@ class Forecaster(Stateful):
             candidate.calibrate(rows, scores[place])
         for detection in self.selector.detections if self.selector else ():
             guarded(detection.plugin.name, detection.plugin.calibrate, rows, scores[0])
-        return batches.effective_size(block, alike)
+        return batches.effective_size(block, alike), read_only(fixed > self.baseline[0])
 
     def run(self, block: Block, all_teach: bool) -> tuple[Forecast, ...]:
         """Learn from the labels that teach, and return the forecast for the predictions, if any events are left."""

@@ -99,7 +99,7 @@ class Pipeline(Stateful):
             else "pool"
         )
         self.forecaster, self.warm_up = Forecaster(recipe, setup, self._per, self.changes), None
-        effective_size = self.forecaster.calibrate(rows, since)
+        effective_size, missed = self.forecaster.calibrate(rows, since)
         self.forecaster.export()  # state that cannot be kept is refused now, and not at some later call
         self.calibration_rows, self.sample = len(rows), self.sample if self._keeps_sample else Sample()
         if self.changes and self.changes[-1]["regime"] != Regime.stationary.name:
@@ -109,7 +109,7 @@ class Pipeline(Stateful):
                 "method": self.forecaster.active().name,
             }
             self.changes.append(change | {"why": "", "evidence": "It was calibrated again.", "features": []})
-        return Calibration(since, position, rows, effective_size, self._per)
+        return Calibration(since, position, rows, effective_size, self._per, missed)
 
     def _own_setup(self) -> Setup:
         return replace(self._setup, categorical=np.array(self._categorical, np.bool_))

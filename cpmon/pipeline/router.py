@@ -69,7 +69,7 @@ class Stages(NamedTuple):
 class Router(Stateful):
     """A monitor's parts. Most monitors have only the first, whose rows name no group and no version."""
 
-    state = {"free": "_free", "dropped": "dropped"}
+    state = {"free": "_free", "dropped": "dropped", "retired": "retired"}
 
     def __init__(self, stages: Stages, recipes: Sequence[Recipe], setups: Sequence[Setup]) -> None:
         self._layout, self._ledger, self._gate, self._issuer, self._backlog, self._transaction = stages
@@ -84,6 +84,8 @@ class Router(Stateful):
         """The free numbers whose last events have yet to be watched. No new part may take one."""
         self.dropped = {"predictions": 0, "expired": 0}
         """The totals of the versions that have been dropped."""
+        self.retired: list[int] = []
+        """The numbers of the parts whose version the user has ended."""
         self.calibrated: list[Pipeline] = []
         """The pipelines that this call has calibrated on given rows."""
         self._spoilt: set[Pipeline] = set()

@@ -78,6 +78,8 @@ class Calibration(NamedTuple):
     """How many independent rows they are worth."""
     per: str = "pool"
     """What has thresholds of its own: `pool`, `segment` or `class`."""
+    missed: Bools | None = None
+    """Which of the rows lie outside the baseline's sets."""
 
 
 class Standing(NamedTuple):

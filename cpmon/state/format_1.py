@@ -63,7 +63,7 @@ def _flow(old: Tree, config: Tree) -> Tree:
     return {key: old[key] for key in ("layout", "schema", "forecasts")} | {
         "ledger": ledger,
         "gate": {"parts": gates},
-        "router": {"free": [], "dropped": gone, "parts": parts},
+        "router": {"free": [], "dropped": gone, "retired": [], "parts": parts},
         "watch": {"levels": levels, "incidents": {"listed": [], "opened": 0, "now": now}},
     }
 

@@ -61,6 +61,8 @@ def merged(binding: Tree, grouped: bool) -> tuple[Tree, Ints]:
         records["group"][own], records["version"][own], new["part"] = group, version, part
         records["slot"][own] += slots.start
         new["record"] += own.start
+        # Format 1 kept a row's place in its version only. The version's rows are taken to be consecutive.
+        new["position"] = new["row"] + max(model["last_row"] - books["predictions"][part], 0)
         queued[part] = np.count_nonzero(new["row"] >= _queued_from(firsts[part]))
         _copy_answers(model["tracks"], closed, answers[own])
         for name, values in _columns(model["tracks"], binding):
