@@ -89,6 +89,8 @@ class Flow(Stateful):
         self.admitted = ledger.scratch(0)
         """What became of the events that entered last."""
         self.clock = math.nan
+        self.serves = False
+        """Whether callers have taken this monitor's sets, those of the open call included. The runtime keeps it."""
         self._changed_in = self._unwatched = 0
         self.apply_limits()
 

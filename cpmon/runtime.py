@@ -57,8 +57,7 @@ class Runtime(Stateful):
         self.flow: Flow | None = None
         self.reasons: dict[str, int] = {}
         """How many events were reported, by reason."""
-        self.serves = False
-        """Whether callers have taken this monitor's sets."""
+        self._serves = False
         self.clock = math.nan
         """The present, in seconds since 1970, if the caller keeps it. Rows without a timestamp then expire by it."""
         self.answer_log: AnswerLog | None = None
@@ -70,6 +69,17 @@ class Runtime(Stateful):
     def started(self) -> Flow:
         assert self.flow is not None
         return self.flow
+
+    @property
+    def serves(self) -> bool:
+        """Whether callers have taken this monitor's sets."""
+        return self._serves
+
+    @serves.setter
+    def serves(self, serves: bool) -> None:
+        self._serves = serves
+        if self.flow:
+            self.flow.serves = serves
 
     # Calls with rows, as `Monitor` documents them
 
@@ -86,8 +96,10 @@ class Runtime(Stateful):
             return ids.with_columns(**dict.fromkeys(("threshold", "method", "regime")))
 
         def predict() -> pl.DataFrame:
-            answers = self._enter_rows(self._read(frame))[0]
-            self._transaction.set(self, "serves", self.serves or len(frame) > 0)
+            fields = self._read(frame)
+            if len(frame) and not self._serves:
+                self._start_serving()
+            answers = self._enter_rows(fields)[0]
             return self.started.results.frame(ids, answers)
 
         return self._call(2 * len(frame), predict)
@@ -239,6 +251,7 @@ class Runtime(Stateful):
             runtime.flow = Flow.resume(
                 saved["flow"], runtime.config, runtime._catalogue, runtime._transaction
             )
+            runtime.flow.serves = runtime.serves
         return runtime
 
     # The frame of a call
@@ -310,6 +323,7 @@ class Runtime(Stateful):
                 bool(classes), tuple(classes.names if classes else ()), features, tuple(frame.columns)
             )
             flow = Flow(self.config, self._catalogue, self._transaction, schema, classes, forecasts)
+            flow.serves = self.serves
             self._transaction.set(self, "flow", flow)
             flow.start()
         fields = self._read_with(self.started.layout.read, frame)
@@ -398,12 +412,12 @@ class Runtime(Stateful):
             warnings.warn(notes.too_few(needed), CalibrationWarning, stacklevel=_callers_level())
 
     def _predict_one(self, flow: Flow, name: Any, event: list[float]) -> Prediction:
+        if not self._serves:
+            self._start_serving()
         if event[LABEL] != event[LABEL]:
             self._enter_queue(flow, event)
         else:
             self._enter_queue(flow, event, [OWN_LABEL, *event[1:]])
-        if not self.serves:
-            self._transaction.set(self, "serves", True)
         return flow.results.one(name, flow.ledger.answers.values[flow.admitted.records.item(0)])
 
     def _predict_unusual(self, row: Any) -> Prediction:
@@ -418,6 +432,9 @@ class Runtime(Stateful):
             )
 
         return self._call(_SINGLE, predict)
+
+    def _start_serving(self) -> None:
+        self._transaction.set(self, "serves", True)
 
     def _count(self, reasons: Counter[str]) -> None:
         self._transaction.set(self, "reasons", dict(Counter(self.reasons) + reasons))
