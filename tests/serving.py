@@ -40,6 +40,16 @@ def until(condition, seconds=60):
     raise TimeoutError(f"waited for {seconds} s")
 
 
+def install_plugins(folder, source, *classes):
+    """Make these classes of `source` installed plugins, for a process that has `folder` on its path."""
+    (home := folder / "extras-1.dist-info").mkdir(parents=True)
+    (home / "METADATA").write_text("Name: extras\nVersion: 1\n")
+    (home / "entry_points.txt").write_text(
+        "\n".join(["[cpmon]", *(f"{name.lower()} = extras:{name}" for name in classes)])
+    )
+    (folder / "extras.py").write_text(source)
+
+
 def samples(text):
     """Return a metrics page as a dict. A key is a name, then the values of its labels, sorted by label."""
     return {

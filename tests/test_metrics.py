@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +11,16 @@ import pytest
 import cpmon
 from cpmon.monitor import runtime_of
 from cpmon.watch import metrics
+from scripted import START, replayed
 from serving import samples
 from traffic import calibrated, log
 
+VERIFIED = "cpmon_verified_until_timestamp_seconds"
 
-def page(*monitors):
+
+def page(*monitors, **options):
     registry = prometheus_client.CollectorRegistry()
-    registry.register(cpmon.Collector(*monitors))
+    registry.register(cpmon.Collector(*monitors, **options))
     return prometheus_client.generate_latest(registry).decode()
 
 
@@ -35,9 +39,9 @@ def test_before_any_data_counters_are_zero_and_no_coverage_is_made_up():
 
 def test_a_case_worked_by_hand():
     monitor = calibrated(name="m")
-    runtime_of(monitor).clock = 1000
+    runtime_of(monitor).clock = 1000.0
     monitor.predict({"id": [1, 2, 3, 4], "prediction": [0, 0, 0, None]})
-    runtime_of(monitor).clock = 1060
+    runtime_of(monitor).clock = 1060.0
     monitor.observe({"id": [1, 2, 9], "label": [18, 19, 0]})
     found = samples(page(monitor))
     of_monitor = {"predictions_total": 3, "pending_predictions": 1, "waiting_labels": 1, "warming_up": 0}
@@ -96,16 +100,60 @@ def test_series_are_bounded_and_keep_the_worst(monkeypatch):
     assert found["cpmon_part_coverage_alarm", "0.1", "7", "split", "b"] == 1
 
 
+def test_incidents_show_by_id_kind_and_severity_and_by_nothing_of_the_users():
+    private = {"where": [{"column": "secret", "values": ["secret"]}], "examples": [{"id": "secret"}]}
+    script = (
+        {"kind": "coverage", "since": START, "closed": True},
+        {"kind": "data", "since": START + 60, **private},
+    )
+    text = page(replayed(*script, {"kind": "data"}, name="m").monitor)
+    found = samples(text)
+    assert named(found, "incident_open") == {
+        ("1", "coverage", "m", "critical"): 0,
+        ("2", "data", "m", "warning"): 1,
+        ("3", "data", "m", "warning"): 1,
+    }
+    assert named(found, "incident_since_timestamp_seconds") == {("2", "data", "m", "warning"): START + 60}
+    counts = named(found, "open_incidents")
+    assert (len(counts), sum(counts.values()), counts["data", "m", "warning"]) == (7, 2, 2)
+    assert [key for key, value in named(found, "verdict").items() if value] == [("m", "at_risk")]
+    assert "secret" not in text
+
+
+def test_of_many_incidents_the_critical_and_the_latest_closed_keep_their_series(monkeypatch):
+    monkeypatch.setattr(metrics, "MOST", 2)
+    monkeypatch.setattr(metrics, "CLOSED", 1)
+    script = [{"kind": "data", "closed": True}] * 3 + [{"kind": "data"}] * 3 + [{"kind": "slice"}]
+    found = samples(page(replayed(*script, name="m").monitor))
+    assert {key[0]: value for key, value in named(found, "incident_open").items()} == {"3": 0, "4": 1, "7": 1}
+    assert found["cpmon_open_incidents", "data", "m", "warning"] == 3
+
+
+@pytest.mark.parametrize(("until", "values"), [("1970-01-02T00:00:00+00:00", [86400]), (None, [])])
+def test_the_end_of_the_evidence_is_a_timestamp_if_it_is_known(until, values):
+    families = metrics.families([cpmon.Monitor().status() | {"verified_until": until}])
+    assert [each.value for family in families for each in family.samples if each.name == VERIFIED] == values
+
+
+@pytest.mark.slow
+def test_only_a_batch_job_says_when_it_ran(command, tmp_path):
+    log("regression", 10).write_parquet(tmp_path / "log.parquet")
+    before = time.time()
+    command("replay", "log.parquet", "--method=split", "--name=m", "--metrics-file=m.prom", cwd=tmp_path)
+    assert before <= samples((tmp_path / "m.prom").read_text())["cpmon_last_run_timestamp_seconds", "m"]
+    assert not named(samples(page(cpmon.Monitor())), "last_run_timestamp_seconds")
+
+
 def test_every_metric_passes_promtool_and_is_in_the_manual(require):
     require(shutil.which("promtool"), "needs promtool")
     odd = 'a "b"\n\\'
     monitor = cpmon.Monitor(odd, segment="shop")
     rows = log("classification", 3000, change=1500).with_columns(shop=pl.lit(odd), model_version=pl.lit("7"))
-    runtime_of(monitor).clock = 0
+    runtime_of(monitor).clock = 0.0
     monitor.calibrate(rows[:1000])
     monitor.predict(rows[1000:].with_columns(p_a=pl.when(pl.col("id") != "r2000").then("p_a")))
-    text = page(monitor)
-    assert {key[0] for key in samples(text)} == {f"cpmon_{name}" for name in metrics.HELP}
+    text = page(monitor, replayed({"kind": "data", "since": START}).monitor, batch=True)
+    assert {key[0] for key in samples(text)} | {VERIFIED} == {f"cpmon_{name}" for name in metrics.HELP}
     done = subprocess.run(["promtool", "check", "metrics"], input=text, text=True, capture_output=True)
     assert (done.returncode, done.stderr) == (0, "")
     manual = (Path(__file__).parents[1] / "docs" / "metrics.md").read_text()

@@ -17,7 +17,7 @@ from cpmon.cli import terminal
 from cpmon.plugin import BASELINE, OWN, SERVED_ALREADY, Assessment, Observer, Standing, hookimpl
 from cpmon.report import pages
 from cpmon.testing import example_rows
-from serving import CALIBRATION, Process
+from serving import CALIBRATION, Process, install_plugins
 from worlds import START
 
 VERDICTS = {
@@ -491,13 +491,8 @@ def install(tmp_path, monkeypatch):
     """Return a function that installs an observer and a detector for the processes that start after it."""
 
     def install():
-        (home := tmp_path / "site" / "extras-1.dist-info").mkdir(parents=True)
-        (home / "METADATA").write_text("Name: extras\nVersion: 1\n")
-        (home / "entry_points.txt").write_text(
-            "[cpmon]\nworrier = extras:Worrier\nparanoid = extras:Paranoid"
-        )
-        (home.parent / "extras.py").write_text(INSTALLED)
-        monkeypatch.setenv("PYTHONPATH", str(home.parent), prepend=os.pathsep)
+        install_plugins(tmp_path / "site", INSTALLED, "Worrier", "Paranoid")
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
 
     return install
 

@@ -72,5 +72,5 @@ def _write_metrics(monitor: "Monitor", path: Path) -> None:
     from cpmon.watch.metrics import Collector
 
     registry = CollectorRegistry()
-    registry.register(Collector(monitor))
+    registry.register(Collector(monitor, batch=True))
     write_to_textfile(str(path), registry)

@@ -24,14 +24,15 @@ def _states(colours: dict[str, str]) -> Json:
 
 def _panel(kind: str, title: str, about: str, size: tuple[int, int], *queries: Query, **field: Any) -> Json:
     def chosen(found: re.Match[str]) -> str:
-        return found[0] if found[0].startswith("cpmon_ingest") else f'{found[0]}{{monitor=~"$monitor"}}'
+        own = f",{found[2]}" if found[2] else ""
+        return found[0] if found[1].startswith("cpmon_ingest") else f'{found[1]}{{monitor=~"$monitor"{own}}}'
 
     instant = kind in ("stat", "bargauge")
     targets = [
         {
             "refId": chr(ord("A") + place),
             "datasource": SOURCE,
-            "expr": re.sub(r"cpmon_\w+", chosen, expression),
+            "expr": re.sub(r"(cpmon_\w+)(?:\{(.*?)\})?", chosen, expression),
             "legendFormat": legend,
             "instant": instant,
             "range": not instant,
@@ -63,24 +64,79 @@ _OPTIONS: Json = {
 
 
 def _stat(title: str, about: str, expression: str, **field: Any) -> Json:
-    plain = {"color": {"mode": "fixed", "fixedColor": "text"}}
-    return _panel("stat", title, about, (6, 4), (expression, _WHO), **plain | field)
+    return _panel("stat", title, about, (4, 4), (expression, _WHO), color=_fixed("text"), **field)
 
 
 def _lines(title: str, about: str, *queries: Query, **field: Any) -> Json:
     return _panel("timeseries", title, about, (12, 8), *queries, **field)
 
 
-def _timeline(title: str, about: str, metric: str, label: str) -> Json:
-    """One lane for each value of `label`, filled while that value holds."""
-    query = f"{metric} == 1", f"{_WHO} {{{{{label}}}}}"
-    colour = {"mode": "fixed", "fixedColor": "blue"}
-    return _panel("state-timeline", title, about, (12, 6), query, color=colour)
+def _timeline(title: str, about: str, metric: str, lane: str, colour: str = "blue") -> Json:
+    """One lane for each series, filled while it is 1."""
+    query = f"{metric} == 1", f"{_WHO} {lane}"
+    return _panel("state-timeline", title, about, (12, 6), query, color=_fixed(colour))
+
+
+def _fixed(colour: str) -> Json:
+    return {"mode": "fixed", "fixedColor": colour}
 
 
 def _bars(title: str, about: str, query: Query) -> Json:
-    colour = {"mode": "fixed", "fixedColor": "blue"}
+    colour = _fixed("blue")
     return _panel("bargauge", title, about, (8, 8), query, unit="percentunit", min=0, max=1, color=colour)
+
+
+def _state() -> list[Json]:
+    colours = {"failing": "red", "at_risk": "orange", "unknown": "yellow", "ok": "green"}
+    place = " or ".join(
+        f'{i} * sum without (verdict) (cpmon_verdict{{verdict="{name}"}} == 1)'
+        for i, name in enumerate(colours)
+    )
+    return [
+        _stat(
+            "Verdict",
+            "The worst that the open incidents say. OK means that none is open, and that recent labels agree.",
+            place,
+            **_states({name.replace("_", " ").upper(): colour for name, colour in colours.items()}),
+        ),
+        _stat("Open incidents", "Of all kinds.", "sum without (kind, severity) (cpmon_open_incidents)"),
+        _stat(
+            "Verified until",
+            "The prediction time up to which labels are in. The verdict knows nothing of later predictions.",
+            "1000 * cpmon_verified_until_timestamp_seconds",
+            unit="dateTimeAsIso",
+        ),
+        _stat(
+            "Served coverage",
+            "Recent coverage of the sets that users get.",
+            "cpmon_coverage_ratio and cpmon_served == 1",
+            unit="percentunit",
+            decimals=1,
+        ),
+        _stat("Pending", "Predictions that await their label.", "cpmon_pending_predictions", unit="short"),
+        _stat(
+            "Since the last label",
+            "While this grows, coverage is not being checked.",
+            "time() - cpmon_last_label_timestamp_seconds",
+            unit="s",
+        ),
+    ]
+
+
+def _incidents() -> list[Json]:
+    name = "{{incident}}: {{kind}} ({{severity}})"
+    since = _panel(
+        "stat",
+        "Open incidents began",
+        "In prediction time, as best known now. The monitor's page says where, and what to do.",
+        (12, 6),
+        ("1000 * cpmon_incident_since_timestamp_seconds", f"{_WHO} {name}"),
+        unit="dateTimeAsIso",
+        noValue="No open incident has a date",
+        color=_fixed("text"),
+    )
+    since["options"] = since["options"] | {"textMode": "value_and_name", "orientation": "horizontal"}
+    return [_timeline("Incidents", "While each was open.", "cpmon_incident_open", name, "red"), since]
 
 
 def _panels() -> list[Json]:
@@ -99,26 +155,8 @@ def _panels() -> list[Json]:
     ]
     finite = f"({_rate('sets')} - {_rate('infinite_sets')} > 0)"
     return [
-        _stat(
-            "Alarm",
-            "Whether the sets that users get miss too often.",
-            "cpmon_failing",
-            **_states({"none": "green", "FAILING": "red"}),
-        ),
-        _stat(
-            "Served coverage",
-            "Recent coverage of the sets that users get.",
-            "cpmon_coverage_ratio and cpmon_served == 1",
-            unit="percentunit",
-            decimals=1,
-        ),
-        _stat("Pending", "Predictions that await their label.", "cpmon_pending_predictions", unit="short"),
-        _stat(
-            "Since the last label",
-            "While this grows, coverage is not being checked.",
-            "time() - cpmon_last_label_timestamp_seconds",
-            unit="s",
-        ),
+        *_state(),
+        *_incidents(),
         coverage,
         _lines(
             "Set size",
@@ -126,8 +164,8 @@ def _panels() -> list[Json]:
             (f"{_rate('set_size')} / {finite}", by_method),
             min=0,
         ),
-        _timeline("Regime", "What the evidence says of the traffic.", "cpmon_regime", "regime"),
-        _timeline("Active method", "The method that makes the sets.", "cpmon_active_method", "method"),
+        _timeline("Regime", "What the evidence says of the traffic.", "cpmon_regime", "{{regime}}"),
+        _timeline("Active method", "The method that makes the sets.", "cpmon_active_method", "{{method}}"),
         _bars(
             "Worst segments",
             "Served coverage of segments with at least 30 labels.",

@@ -1,40 +1,76 @@
 # Alert rules for cpmon. Only "critical" should page.
 groups:
-  - name: cpmon-coverage
+  # One alert for one incident. Its labels never change: it outlasts an hour without scrapes and a new address,
+  # and has no "for", which a restart of Prometheus would start again. Its value is when the trouble began, or 1.
+  - name: cpmon-incidents
     rules:
       # Burn rates do not suit a 90% target: a healthy model spends its whole budget, and 14.4 times
-      # that is more than every label. The alarm is instead a sequential test that sees each label.
+      # that is more than every label. An incident rests instead on a sequential test that sees each label.
+      # The second half is for a plugin that says "failing" and opens no incident.
       - alert: CpmonCoverageLow
         expr: |
-          cpmon_coverage_ratio
-          and cpmon_served == 1
-          and cpmon_labels_total >= 50
-          and ignoring (method) cpmon_failing == 1
-        for: 2m
+          max without (instance, pod) (
+            (last_over_time(cpmon_incident_since_timestamp_seconds[1h]) or last_over_time(cpmon_incident_open[1h]))
+            and last_over_time(cpmon_incident_open{severity="critical"}[1h]) == 1
+          or
+            last_over_time(cpmon_failing[1h]) == 1
+            unless ignoring (kind, severity) last_over_time(cpmon_open_incidents{severity="critical"}[1h]) > 0
+          )
         labels:
           severity: critical
         annotations:
           summary: "{{ $labels.monitor }}: the sets that users get miss too often."
-          description: "Recent coverage of {{ $labels.method }} is {{ $value | humanizePercentage }} overall."
+          description: &began >-
+            {{ if gt $value 1.0 }}It began at {{ $value | humanizeTimestamp }}. {{ end -}}
+            The monitor's page says where, and what to do.
           runbook_url: "docs/metrics.md#cpmoncoveragelow"
 
-      - alert: CpmonPartCoverageLow
+      - alert: CpmonModelDegraded
         expr: |
-          cpmon_part_coverage_ratio
-          and cpmon_part_served == 1
-          and cpmon_part_coverage_alarm == 1
-          and cpmon_part_labels_total >= 50
-        for: 2m
+          max without (instance, pod) (
+            (last_over_time(cpmon_incident_since_timestamp_seconds[1h]) or last_over_time(cpmon_incident_open[1h]))
+            and last_over_time(cpmon_incident_open{kind="degraded"}[1h]) == 1
+          )
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.monitor }}: the sets of one model version, group or alpha miss too often."
-          description: "Its recent coverage is {{ $value | humanizePercentage }}. The labels name it."
-          runbook_url: "docs/metrics.md#cpmonpartcoveragelow"
+          summary: "{{ $labels.monitor }}: the model has become worse, and the sets hold only by adapting."
+          description: *began
+          runbook_url: "docs/metrics.md#cpmonmodeldegraded"
 
+      - alert: CpmonBlind
+        expr: |
+          max without (instance, pod) (
+            (last_over_time(cpmon_incident_since_timestamp_seconds[1h]) or last_over_time(cpmon_incident_open[1h]))
+            and last_over_time(cpmon_incident_open{kind="blind"}[1h]) == 1
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.monitor }}: cpmon cannot tell whether coverage holds."
+          description: *began
+          runbook_url: "docs/metrics.md#cpmonblind"
+
+      - alert: CpmonInputsSuspect
+        expr: |
+          max without (instance, pod) (
+            (last_over_time(cpmon_incident_since_timestamp_seconds[1h]) or last_over_time(cpmon_incident_open[1h]))
+            and last_over_time(cpmon_incident_open{severity="warning", kind!~"degraded|blind"}[1h]) == 1
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.monitor }}: the model's inputs are broken, or have moved too far."
+          description: *began
+          runbook_url: "docs/metrics.md#cpmoninputssuspect"
+
+  # The next two groups are symptoms. Each is silent during an incident that would explain it, and for a day after.
+  - name: cpmon-coverage
+    rules:
       - alert: CpmonClassCoverageLow
         expr: |
           cpmon_weak_classes > 0
+          unless ignoring (kind, severity) max_over_time(cpmon_open_incidents{kind!="blind"}[1d]) > 0
         for: 30m
         labels:
           severity: warning
@@ -42,20 +78,6 @@ groups:
           summary: "{{ $labels.monitor }}: some classes are covered far less often than the target."
           description: "The summary names {{ $value }} in weak_classes."
           runbook_url: "docs/metrics.md#cpmonclasscoveragelow"
-
-      - alert: CpmonModelDegraded
-        expr: |
-          cpmon_coverage_ratio{method="baseline"}
-          and cpmon_served == 0
-          and cpmon_coverage_alarm == 1
-          and cpmon_labels_total >= 50
-        for: 30m
-        labels:
-          severity: info
-        annotations:
-          summary: "{{ $labels.monitor }}: the model errs more than it did at calibration."
-          description: "Sets frozen at calibration would cover {{ $value | humanizePercentage }}."
-          runbook_url: "docs/metrics.md#cpmonmodeldegraded"
 
       # Own sets are held against the frozen baseline's on the same rows, and logged ones against their past.
       - alert: CpmonSetsInflated
@@ -71,6 +93,7 @@ groups:
           ) > 2
           and cpmon_served == 1
           and increase(cpmon_sets_total[1h]) >= 50
+          unless ignoring (method, kind, severity) max_over_time(cpmon_open_incidents{kind!="blind"}[1d]) > 0
         for: 15m
         labels:
           severity: warning
@@ -85,6 +108,7 @@ groups:
           and cpmon_served == 1
           and increase(cpmon_sets_total[1h]) >= 50
           unless ignoring (method) max_over_time(cpmon_warming_up[1h]) == 1
+          unless ignoring (method, kind, severity) max_over_time(cpmon_open_incidents{kind!="blind"}[1d]) > 0
         for: 15m
         labels:
           severity: warning
@@ -96,6 +120,7 @@ groups:
       - alert: CpmonAdversarialRegime
         expr: |
           cpmon_regime{regime="adversarial"} == 1
+          unless ignoring (regime, kind, severity) max_over_time(cpmon_open_incidents{kind!="blind"}[1d]) > 0
         for: 5m
         labels:
           severity: warning
@@ -106,16 +131,17 @@ groups:
 
   - name: cpmon-data
     rules:
-      # 26 hours lets a daily label job run two hours late.
+      # 26 hours lets a daily label job run two hours late. The ticket is CpmonBlind's, which knows the usual delay.
       - alert: CpmonLabelsStalled
         expr: |
           cpmon_pending_predictions > 0
           and cpmon_pending_predictions offset 26h > 0
           and increase(cpmon_predictions_total[26h]) > 0
           unless ignoring (method) increase(cpmon_labels_total[26h]) > 0
+          unless ignoring (kind, severity) max_over_time(cpmon_open_incidents{kind="blind"}[1d]) > 0
         for: 15m
         labels:
-          severity: warning
+          severity: info
         annotations:
           summary: "{{ $labels.monitor }}: no label has joined a prediction for 26 hours."
           description: "Coverage is not being checked, and {{ $value | humanize }} predictions wait."
@@ -125,6 +151,7 @@ groups:
         expr: |
           increase(cpmon_unmatched_labels_total[6h]) >= 10
             > 0.01 * max without (method) (increase(cpmon_labels_total[6h]))
+          unless ignoring (kind, severity) max_over_time(cpmon_open_incidents{kind="blind"}[1d]) > 0
         for: 15m
         labels:
           severity: warning
@@ -137,6 +164,7 @@ groups:
         expr: |
           increase(cpmon_expired_predictions_total[6h]) >= 10
             > 0.01 * increase(cpmon_predictions_total[6h])
+          unless ignoring (kind, severity) max_over_time(cpmon_open_incidents{kind="blind"}[1d]) > 0
         for: 15m
         labels:
           severity: info
@@ -149,6 +177,7 @@ groups:
         expr: |
           increase(cpmon_rejected_rows_total[1h]) >= 10
             > 0.01 * increase(cpmon_predictions_total[1h])
+          unless ignoring (kind, severity) max_over_time(cpmon_open_incidents{kind="blind"}[1d]) > 0
         for: 15m
         labels:
           severity: warning
@@ -192,6 +221,17 @@ groups:
           summary: "A source of {{ $labels.monitor }} gives no rows."
           description: "The source {{ $labels.source }} cannot be read, or its monitor refuses all of its rows."
           runbook_url: "docs/metrics.md#cpmonsourcedown"
+
+      # A metrics file, or a Pushgateway, shows the last run's figures for ever.
+      - alert: CpmonJobStopped
+        expr: |
+          time() - max without (instance, pod) (last_over_time(cpmon_last_run_timestamp_seconds[1h])) > 26 * 3600
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.monitor }}: the job that watches it has stopped running."
+          description: "Its metrics were written {{ $value | humanizeDuration }} ago."
+          runbook_url: "docs/metrics.md#cpmonjobstopped"
 
       - alert: CpmonMonitorAbsent
         expr: |

@@ -38,13 +38,18 @@ class Newest(AccumulatorParam):  # type: ignore[misc]
         return known
 
 
+def _urgency(summary: dict[str, Any]) -> tuple[bool, bool]:
+    """Order monitors: the failing ones, then those with any open incident, then the rest."""
+    return summary["verdict"] != "failing", all(each["closed"] for each in summary.get("incidents", ()))
+
+
 class Metrics(Collector):
     """The monitors of `stream(..., metrics=)`, as a Prometheus collector.
 
-    It shows whole monitors, the failing ones first, while they fit within `max_series`.
+    It shows whole monitors, those in trouble first, while they fit within `max_series`.
     """
 
-    def __init__(self, spark: SparkSession, max_series: int = 50_000) -> None:
+    def __init__(self, spark: SparkSession, max_series: int = 70_000) -> None:
         if not (isinstance(max_series, int) and max_series >= 0):
             raise InputError(f"max_series must be a whole number, 0 or more, but it is {max_series!r}")
         self._spark, self._max_series = spark, max_series
@@ -73,7 +78,7 @@ class Metrics(Collector):
         return prometheus.start_http_server(port, host, registry)[0]
 
     def collect(self) -> list[Metric]:
-        ranked = sorted(self.summaries().values(), key=lambda summary: summary["verdict"] != "failing")
+        ranked = sorted(self.summaries().values(), key=_urgency)
         shown, room = [], self._max_series
         for summary in ranked:
             room -= sum("monitor" in sample.labels for each in families([summary]) for sample in each.samples)

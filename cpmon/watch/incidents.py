@@ -33,6 +33,10 @@ def worst(verdicts: Iterable[str]) -> str:
     return min(verdicts, key=VERDICTS.index, default="unknown")
 
 
+def severity_of(kind: str) -> str:
+    return "critical" if KINDS[kind] == "failing" else "warning"
+
+
 class Incidents(Stateful):
     """A monitor's latest incidents, oldest first. Observers reach it as `setup.incidents`. Times are in seconds."""
 
@@ -48,11 +52,11 @@ class Incidents(Stateful):
         """Open an incident on one part, or on all, and return its id. For `details`, see `revise`."""
         if kind not in KINDS:
             raise ValueError(f"{kind!r} is no kind of incident; choose from {', '.join(KINDS)}")
-        severity, self._opened = "critical" if KINDS[kind] == "failing" else "warning", self._opened + 1
+        self._opened += 1
         incident = {
             "id": self._opened,
             "kind": kind,
-            "severity": severity,
+            "severity": severity_of(kind),
             "raised": _iso(self.now),
             "closed": None,
         }

@@ -1,7 +1,9 @@
 """Prometheus metrics, made from monitors' summaries alone."""
 
 import re
+import time
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from prometheus_client import registry
@@ -9,6 +11,7 @@ from prometheus_client.core import Metric
 
 from cpmon.errors import InputError
 from cpmon.plugin.kinds import Regime
+from cpmon.watch.incidents import KINDS, VERDICTS, severity_of
 
 if TYPE_CHECKING:
     from cpmon.monitor import Monitor
@@ -18,7 +21,9 @@ Sample = tuple[str, Mapping[str, str], float | None]
 """A metric, its labels and its value. None leaves the series out, since no figure is made up."""
 
 MOST = 100
-"""A monitor shows at most this many segments, classes and parts, the worst first."""
+"""A monitor shows at most this many segments, classes, parts and open incidents, the worst first."""
+CLOSED = 10
+"""This many closed incidents keep their series, by which a rule tells their end from a failed scrape."""
 TELLING = 30
 """With fewer labels than this, a segment's or class's coverage is mostly noise."""
 
@@ -35,6 +40,12 @@ HELP = {
     "monitors": "Monitors in this process.",
     **_COVERAGE,
     "failing": "1 while the served method of the monitor, or of any version or group, has its alarm up.",
+    "verdict": "1 for the monitor's verdict.",
+    "verified_until_timestamp_seconds": "The prediction time up to which labels are in.",
+    "open_incidents": "Incidents that are open.",
+    "incident_open": "1 while the incident is open, and 0 once it has closed.",
+    "incident_since_timestamp_seconds": "When an open incident's trouble began, in prediction time.",
+    "last_run_timestamp_seconds": "When a batch job wrote these metrics.",
     "warming_up": "1 until the monitor is calibrated.",
     "calibration_rows": "Rows of the present calibration.",
     "regime": "1 for the regime that the traffic is in.",
@@ -65,6 +76,8 @@ HELP = {
 class Collector(registry.Collector):
     """Shows monitors in a Prometheus registry. Their figures are read at each scrape.
 
+    A job that writes or pushes its metrics and then ends passes `batch=True`, so that a missed run alerts.
+
     >>> import cpmon, prometheus_client
     >>> metrics = prometheus_client.CollectorRegistry()
     >>> metrics.register(cpmon.Collector(cpmon.Monitor("eta", alpha=0.2)))
@@ -72,7 +85,8 @@ class Collector(registry.Collector):
     0.8
     """
 
-    def __init__(self, *monitors: "Monitor") -> None:
+    def __init__(self, *monitors: "Monitor", batch: bool = False) -> None:
+        self._batch = batch
         self._monitors: dict[str, Monitor] = {}
         for monitor in monitors:
             self.add(monitor)
@@ -88,10 +102,11 @@ class Collector(registry.Collector):
         return families([])
 
     def collect(self) -> list[Metric]:
-        return families(monitor.status() for monitor in self._monitors.copy().values())
+        summaries = (monitor.status() for monitor in self._monitors.copy().values())
+        return families(summaries, time.time() if self._batch else None)
 
 
-def families(summaries: Iterable[Summary]) -> list[Metric]:
+def families(summaries: Iterable[Summary], last_run: float | None = None) -> list[Metric]:
     """Return the metrics of some monitors, whose names must differ."""
     found = {
         name: Metric(f"cpmon_{stem}", text, "gauge" if stem == name else "counter")
@@ -101,7 +116,7 @@ def families(summaries: Iterable[Summary]) -> list[Metric]:
     count = 0
     for summary in summaries:
         count += 1
-        for name, labels, value in _samples(summary):
+        for name, labels, value in (*_samples(summary), ("last_run_timestamp_seconds", {}, last_run)):
             if value is not None:
                 found[name].add_sample(f"cpmon_{name}", {"monitor": summary["name"], **labels}, float(value))
         for gauge in summary.get("gauges", ()):
@@ -117,7 +132,11 @@ def families(summaries: Iterable[Summary]) -> list[Metric]:
 def _samples(summary: Summary) -> Iterator[Sample]:
     yield from _coverage(summary)
     yield from _flow(summary)
+    yield from _incidents(summary)
     yield "failing", {}, summary["verdict"] == "failing"
+    for verdict in VERDICTS:
+        yield "verdict", {"verdict": verdict}, verdict == summary["verdict"]
+    yield "verified_until_timestamp_seconds", {}, _seconds(summary.get("verified_until"))
     yield "warming_up", {}, summary["warming_up"]
     yield "calibration_rows", {}, summary["calibration"]
     for regime in Regime.__members__:
@@ -153,6 +172,24 @@ def _coverage(summary: Summary) -> Iterator[Sample]:
         yield "misses_total", labels, figures["misses"]
         yield "coverage_ratio", labels, figures["recent_coverage"]
         yield "coverage_alarm", labels, figures["alarm"]
+
+
+def _incidents(summary: Summary) -> Iterator[Sample]:
+    """Prometheus tells alerts apart by their labels, so nothing that can be revised is a label."""
+    listed = summary.get("incidents", ())  # a Spark checkpoint may hold a summary of 0.1.0
+    current = sorted((each for each in listed if not each["closed"]), key=lambda each: each["severity"])
+    closed = sorted((each for each in listed if each["closed"]), key=lambda each: each["closed"])
+    for kind in KINDS:
+        count = sum(each["kind"] == kind for each in current)
+        yield "open_incidents", {"kind": kind, "severity": severity_of(kind)}, count
+    for each in (*current[:MOST], *closed[-CLOSED:]):
+        labels = {"incident": str(each["id"]), "kind": each["kind"], "severity": each["severity"]}
+        yield "incident_open", labels, not each["closed"]
+        yield "incident_since_timestamp_seconds", labels, None if each["closed"] else _seconds(each["since"])
+
+
+def _seconds(moment: str | None) -> float | None:
+    return datetime.fromisoformat(moment).timestamp() if moment else None
 
 
 def _flow(summary: Summary) -> Iterator[Sample]:

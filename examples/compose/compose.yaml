@@ -1,4 +1,4 @@
-# cpmon, Prometheus and Grafana, published on loopback only. See README.md.
+# cpmon, Prometheus, Alertmanager and Grafana, published on loopback only. See README.md.
 name: cpmon
 
 services:
@@ -35,6 +35,15 @@ services:
       export: { condition: service_completed_successfully }
     restart: unless-stopped
 
+  alertmanager:
+    image: prom/alertmanager:v0.28.1
+    command: --config.file=/etc/alertmanager.yml --storage.path=/alertmanager --data.retention=8760h --cluster.listen-address=
+    ports: ["127.0.0.1:9093:9093"]
+    volumes:
+      - ./alertmanager.yml:/etc/alertmanager.yml:ro
+      - alertmanager:/alertmanager
+    restart: unless-stopped
+
   grafana:
     image: grafana/grafana:12.1.0
     ports: ["127.0.0.1:3000:3000"]
@@ -58,3 +67,4 @@ volumes:
   state:
   exported:
   prometheus:
+  alertmanager:

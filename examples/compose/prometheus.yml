@@ -4,6 +4,11 @@ global:
 
 rule_files: [/exported/rules.yml]
 
+alerting:
+  alertmanagers:
+    - static_configs:
+        - targets: ["alertmanager:9093"]
+
 scrape_configs:
   - job_name: cpmon
     authorization:

@@ -10,6 +10,7 @@ import yaml
 
 from cpmon.errors import InputError
 from cpmon.service import alerts
+from cpmon.watch.incidents import KINDS, severity_of
 
 RULES = {rule["alert"]: rule for group in yaml.safe_load(alerts.rules())["groups"] for rule in group["rules"]}
 DAY = 27 * 60
@@ -36,7 +37,17 @@ def healthy():
         figures |= {"labels_total": "0+100x#", "sets_total": "0+100x#", "set_size_total": "0+500x#"}
         figures |= {"infinite_sets_total": "0+0x#"}
         series |= {of(method, name): values for name, values in figures.items()}
-    return series
+    return series | {about(kind, "open_incidents"): "0+0x#" for kind in KINDS}
+
+
+def about(kind, name, labels=""):
+    return f'{name}{{M,kind="{kind}",severity="{severity_of(kind)}"{labels}}}'
+
+
+def incident(kind, values="1+0x#", number=1):
+    """The series of an incident that is open while `values` are 1."""
+    series = [about(kind, "open_incidents"), about(kind, "incident_open", f',incident="{number}"')]
+    return dict.fromkeys(series + ["failing{M}"] * (KINDS[kind] == "failing"), values)
 
 
 def of(method, name):
@@ -45,19 +56,27 @@ def of(method, name):
 
 LOGGED_IS_SERVED = {of("auto", "served"): "0+0x#", of("logged", "served"): "1+0x#"}
 NO_LABELS = {of(method, "labels_total"): "7+0x#" for method in ("auto", "baseline", "logged")}
-ALARM = {"failing{M}": "1+0x#"}
-PART = {f"part_{key}": values for key, values in healthy().items() if "method" in key}
+SET_SYMPTOMS = {
+    "weak_classes{M}": "1+0x#",
+    'regime{M,regime="adversarial"}': "1+0x#",
+    of("auto", "set_size_total"): "0+1500x#",
+    of("auto", "infinite_sets_total"): "0+20x#",
+}
+FLOW_SYMPTOMS = NO_LABELS | {f"{name}{{M}}": "0+50x#" for name in STRAYS}
 CASES = {
     "healthy": ({}, DAY, None),
-    "served sets miss": (ALARM, 5, "CpmonCoverageLow"),
-    "logged sets miss": (LOGGED_IS_SERVED | ALARM, 5, "CpmonCoverageLow"),
-    "too few labels": (NO_LABELS | ALARM, 60, None),
+    "served sets miss": (incident("coverage") | SET_SYMPTOMS, 60, "CpmonCoverageLow"),
+    "a slice is missed": (incident("slice"), 5, "CpmonCoverageLow"),
+    "a plugin says failing, and opens no incident": ({"failing{M}": "1+0x#"}, 5, "CpmonCoverageLow"),
+    "the model is worse": (incident("degraded") | SET_SYMPTOMS, 60, "CpmonModelDegraded"),
+    "an input is broken": (incident("data") | SET_SYMPTOMS, 60, "CpmonInputsSuspect"),
+    "the inputs have moved": (incident("estimate"), 5, "CpmonInputsSuspect"),
+    "nothing can be told": (incident("blind") | FLOW_SYMPTOMS, DAY, "CpmonBlind"),
+    "symptoms outlast their incident": (incident("coverage", "1 1 0+0x#") | SET_SYMPTOMS, 120, None),
     "a dip that is noise": ({of("auto", "coverage_ratio"): "0.85+0x#"}, 60, None),
-    "an alarm that adapting ends": ({"failing{M}": "0 0 0 0 1 1"}, 5, None),
-    "a second alpha misses": (PART | {of("auto", "part_coverage_alarm"): "1+0x#"}, 5, "CpmonPartCoverageLow"),
-    "a part that is not served misses": (PART | {of("baseline", "part_coverage_alarm"): "1+0x#"}, 5, None),
+    "a daily job runs late": ({"last_run_timestamp_seconds{M}": "0+0x#"}, 25 * 60, None),
+    "a daily job stops": ({"last_run_timestamp_seconds{M}": "0+0x#"}, DAY, "CpmonJobStopped"),
     "a rare class is missed": ({"weak_classes{M}": "1+0x#"}, 60, "CpmonClassCoverageLow"),
-    "only the baseline misses": ({of("baseline", "coverage_alarm"): "1+0x#"}, 60, "CpmonModelDegraded"),
     "a harmless shift": (
         {'regime{M,regime="covariate_shift"}': "1+0x#", of("auto", "set_size_total"): "0+700x#"},
         120,
@@ -101,33 +120,87 @@ CASES = {
 """How the series differ from healthy ones, the minute at which to look, and the one alert that fires."""
 
 
+def inputs(series, minutes, labels=""):
+    return [
+        {
+            "series": f"cpmon_{key if '{' in key else key + '{}'}".replace(
+                "{M", f'{{monitor="m"{labels}'
+            ).replace("{", '{job="cpmon",'),
+            "values": values.replace("#", str(minutes)),
+        }
+        for key, values in series.items()
+    ]
+
+
+def expect(query, minute, found):
+    samples = [{"labels": labels, "value": value} for labels, value in found.items()]
+    return {"expr": query, "eval_time": f"{minute}m", "exp_samples": samples}
+
+
+@pytest.fixture
+def promtool(tmp_path, require):
+    require(shutil.which("promtool"), "needs promtool")
+
+    def run(tests, selector="", interval="1m"):
+        (tmp_path / "rules.yml").write_text(alerts.rules(selector))
+        plan = {
+            "rule_files": ["rules.yml"],
+            "evaluation_interval": interval,
+            "tests": [{"interval": "1m"} | test for test in tests],
+        }
+        (tmp_path / "tests.yml").write_text(yaml.safe_dump(plan))
+        for words in ("check", "rules", "--lint-fatal", "rules.yml"), ("test", "rules", "tests.yml"):
+            done = subprocess.run(
+                ["promtool", *words], cwd=tmp_path, capture_output=True, text=True, check=False
+            )
+            assert done.returncode == 0, done.stdout + done.stderr
+
+    return run
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("selector", "labels"), [("", ""), ('job=~"cp.*"', ',instance="a"')])
-def test_each_trouble_raises_its_alert_and_no_other(tmp_path, require, selector, labels):
-    require(shutil.which("promtool"), "needs promtool")
+def test_each_trouble_raises_its_alert_and_no_other(promtool, selector, labels):
     tests = []
     for name, (changes, minutes, alert) in CASES.items():
-        series = [
-            {
-                "series": f"cpmon_{key if '{' in key else key + '{}'}".replace(
-                    "{M", f'{{monitor="m"{labels}'
-                ).replace("{", '{job="cpmon",'),
-                "values": values.replace("#", str(minutes)),
-            }
-            for key, values in (healthy() | changes).items()
+        query = f'count by (alertname) (ALERTS{{alertstate="firing"}}) # {name}'
+        firing = expect(query, minutes, {f'{{alertname="{alert}"}}': 1} if alert else {})
+        tests.append(
+            {"input_series": inputs(healthy() | changes, minutes, labels), "promql_expr_test": [firing]}
+        )
+    promtool(tests, selector, "150s")
+
+
+def lasted(series, minutes, kind="coverage"):
+    """A test that over 100 minutes each incident was one alert, which fired for so many minutes, and no other did."""
+    name = {"coverage": "CpmonCoverageLow", "blind": "CpmonBlind"}[kind]
+    labels = f'alertname="{name}",alertstate="firing",job="cpmon",monitor="m"'
+    labels += f',kind="{kind}",severity="{severity_of(kind)}"'
+    found = {f'{{{labels},incident="{number}"}}': count for number, count in minutes.items()}
+    query = expect('count_over_time(ALERTS{monitor="m"}[101m])', 100, found)
+    return {"input_series": series, "promql_expr_test": [query]}
+
+
+@pytest.mark.slow
+def test_an_incident_is_one_unbroken_alert(promtool):
+    gap = "0x9 1x9 stale _x29 1x9 0x40"
+    moved = inputs(incident("coverage", "0x9 1x9 stale"), 100, ',instance="a",pod="a"')
+    moved += inputs(incident("coverage", "_x25 1x75"), 100, ',instance="b",pod="b"')
+    revised = {
+        about("coverage", "incident_since_timestamp_seconds", ',incident="1"'): "_x5 900x9 700x9 stale"
+    }
+    second = incident("coverage", "1x9 0x90") | incident("coverage", "_x10 1x19 0x70", 2)
+    second |= dict.fromkeys(["failing{M}", about("coverage", "open_incidents")], "1x29 0x70")
+    promtool(
+        [
+            lasted(inputs(incident("coverage", gap), 100), {1: 50}),
+            lasted(inputs(incident("blind", gap), 100), {1: 50}, "blind"),
+            lasted(moved, {1: 91}),
+            lasted(inputs(incident("coverage", "1x24 0x75") | revised, 100), {1: 25}),
+            lasted(inputs(second, 100), {1: 10, 2: 20}),
+            lasted(inputs(incident("coverage", "1x9 0x4 stale _x9 0x75"), 100), {1: 10}),
         ]
-        firing = {
-            "expr": f'count by (alertname) (ALERTS{{alertstate="firing"}}) # {name}',
-            "eval_time": f"{minutes}m",
-            "exp_samples": [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else [],
-        }
-        tests.append({"interval": "1m", "input_series": series, "promql_expr_test": [firing]})
-    (tmp_path / "rules.yml").write_text(alerts.rules(selector))
-    plan = {"rule_files": ["rules.yml"], "evaluation_interval": "150s", "tests": tests}
-    (tmp_path / "tests.yml").write_text(yaml.safe_dump(plan))
-    for words in ("check", "rules", "--lint-fatal", "rules.yml"), ("test", "rules", "tests.yml"):
-        done = subprocess.run(["promtool", *words], cwd=tmp_path, capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stdout + done.stderr
+    )
 
 
 def test_every_alert_has_a_case_a_severity_and_a_section_of_the_runbook():

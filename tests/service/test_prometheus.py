@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import subprocess
 import threading
@@ -17,25 +18,37 @@ import pytest
 import yaml
 
 from cpmon.service import dashboard, settings
-from serving import Process, free_port, until
+from serving import Process, free_port, install_plugins, until
 from traffic import log
 
 COMPOSE = Path(__file__).parents[2] / "examples" / "compose"
-CONFIG = "[monitors.healthy]\nsegment = 'x_kind'\n[monitors.silent]"
+CONFIG = "[monitors.healthy]\nsegment = 'x_kind'\n[monitors.silent]\n[monitors.stuck]\nobservers = 'worrier'"
 STEPS, ROWS = 40, 150
+WORRIER = """
+from cpmon.plugin import Observer, hookimpl
+
+class Worrier(Observer):
+    name, state, incident = "worrier", ("incident",), None
+
+    @hookimpl
+    def observe(self, issued):
+        self.incident = self.incident or self.setup.incidents.open("data", "An input is stuck.")
+        self.setup.incidents.revise(self.incident, since=1.7e9 + issued.block.row[-1])
+"""
+"""An observer that opens one warning, and keeps revising when it began."""
 
 
 @contextlib.contextmanager
 def webhook():
-    """Yield its address, and the labels and annotations of the firing alerts that it receives."""
+    """Yield its address, and the alerts that it receives, each with its status and receiver."""
     received = []
 
     class Receiver(BaseHTTPRequestHandler):
         def do_POST(self):
-            alerts = json.loads(self.rfile.read(int(self.headers["content-length"])))["alerts"]
-            received.extend(
-                each["labels"] | each["annotations"] for each in alerts if each["status"] == "firing"
-            )
+            message = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            for each in message["alerts"]:
+                delivery = {"status": each["status"], "receiver": message["receiver"]}
+                received.append(each["labels"] | each["annotations"] | delivery)
             self.send_response(200)
             self.end_headers()
 
@@ -68,9 +81,11 @@ def models():
     random = np.random.default_rng(0)
     x = random.normal(size=count) + 1.5 * (np.arange(count) > 2000)
     bounds = {"lower": pl.col("prediction") - 2, "upper": pl.col("prediction") + 2}
+    version = pl.when(pl.int_range(count) < count - 10 * ROWS).then(pl.lit("1")).otherwise(pl.lit("2"))
     return {
         "healthy": log("classification", count).with_columns(model_version=pl.lit("1")),
-        "failing": log("regression", count, change=3000).with_columns(**bounds),
+        "failing": log("regression", count, change=3000).with_columns(model_version=version, **bounds),
+        "stuck": log("regression", count),
         "shifted": pl.DataFrame(
             {"id": range(count), "x_a": x, "prediction": x, "label": x + random.normal(size=count)}
         ),
@@ -88,13 +103,14 @@ def stack(tmp_path_factory, require, command):
     (folder / "rules.yml").write_text(yaml.safe_dump(rules))
 
     with contextlib.ExitStack() as running:
+        install_plugins(folder, WORRIER, "Worrier")
         service = running.enter_context(Process(folder, CONFIG))
         hook, received = running.enter_context(webhook())
-        routing = {
-            "route": {"receiver": "hook", "group_by": ["..."], "group_wait": "0s"},
-            "receivers": [{"name": "hook", "webhook_configs": [{"url": hook}]}],
-        }
-        flags = "--storage.path=alerts", "--cluster.listen-address="
+        routing = yaml.safe_load((COMPOSE / "alertmanager.yml").read_text())
+        routing["route"] |= {"group_wait": "0s", "group_interval": "1s"}
+        for receiver in routing["receivers"]:
+            receiver["webhook_configs"] = [{"url": hook}]
+        flags = "--storage.path=alerts", "--data.retention=8760h", "--cluster.listen-address="
         alertmanager = running.enter_context(program(folder, "prometheus-alertmanager", routing, *flags))
         scraping = {
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
@@ -115,13 +131,18 @@ def stack(tmp_path_factory, require, command):
         for name, rows in streams.items():
             service.ok("calibrate", rows[:1000].to_dicts(), name)
         service.ok("predict", [dict.fromkeys(streams["failing"].columns)], "failing")
-        until(lambda: ask("query", query="cpmon_monitors == 4")["result"])
+        until(lambda: ask("query", query="cpmon_monitors == 5")["result"])
         for step in range(STEPS):
             for name, rows in streams.items():
                 part = rows.slice(1000 + step * ROWS, ROWS)
                 service.ok("predict", part.drop("label").to_dicts(), name)
                 service.ok("labels", part.select("id", "label").to_dicts(), name)
             time.sleep(0.3)
+            if step == STEPS - 15:
+                until(lambda: len(received) >= 2)
+                service.kill()
+                until(lambda: ask("query", query="max_over_time(up[4s]) == 0")["result"])
+                service.start()
         # Every rule has then seen the last rows, and what it raised has been delivered.
         until(
             lambda: ask("query", query=f"min_over_time(cpmon_predictions_total[4s]) == {STEPS * ROWS}")[
@@ -132,13 +153,16 @@ def stack(tmp_path_factory, require, command):
 
 
 @pytest.mark.slow
-def test_only_the_failing_model_pages(stack):
-    pages = until(lambda: [alert for alert in stack.received if alert["severity"] == "critical"])
-    assert {(page["alertname"], page["monitor"], page["method"]) for page in pages} == {
-        ("CpmonCoverageLow", "failing", "logged")
-    }
-    assert "%" in pages[0]["description"]
-    assert {alert.get("monitor") for alert in stack.received} == {"failing"}
+def test_each_fault_is_one_notification_across_a_restart_and_a_new_version(stack):
+    keys = "monitor", "alertname", "status", "receiver"
+    assert sorted(tuple(each[key] for key in keys) for each in stack.received) == [
+        ("failing", "CpmonCoverageLow", "firing", "pager"),
+        ("stuck", "CpmonInputsSuspect", "firing", "tickets"),
+    ]
+    [ticket] = (each["description"] for each in stack.received if each["monitor"] == "stuck")
+    assert re.fullmatch(
+        r"It began at 2023-11-1.* UTC\. The monitor's page says where, and what to do\.", ticket
+    )
     assert stack.service.summary("shifted")["regime"] == "covariate_shift"
     assert {rule["health"] for group in stack.ask("rules")["groups"] for rule in group["rules"]} == {"ok"}
 
@@ -147,12 +171,14 @@ def test_only_the_failing_model_pages(stack):
 def test_every_query_of_the_dashboard_returns_numbers(stack, command):
     document = json.loads(command("export", "grafana").stdout)
     monitors = stack.ask("label/monitor/values", **{"match[]": "cpmon_target_coverage_ratio"})
-    assert monitors == ["failing", "healthy", "shifted", "silent"]
+    assert monitors == ["failing", "healthy", "shifted", "silent", "stuck"]
     for panel in document["panels"]:
         for target in panel["targets"]:
             query = target["expr"].replace("$monitor", "|".join(monitors)).replace("$__rate_interval", "1m")
             values = [float(series["value"][1]) for series in stack.ask("query", query=query)["result"]]
-            assert values, query
+            assert values or (
+                "verified_until" in query and "verified_until" not in stack.service.summary("healthy")
+            ), query
             assert np.isfinite(values).all(), query
 
 

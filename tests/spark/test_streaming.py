@@ -1,5 +1,6 @@
 """A stream's results do not depend on what befalls the query, and its metrics count each event once."""
 
+import json
 import os
 import signal
 import time
@@ -17,6 +18,7 @@ import cpmon
 from clusters import collected, fleet, shuffled
 from cpmon.monitor import runtime_of
 from cpmon.watch.metrics import families
+from scripted import replayed
 
 pytestmark = pytest.mark.slow
 
@@ -176,6 +178,18 @@ def test_the_cap_on_series_keeps_failing_monitors(spark, adapter, uninterrupted)
     samples = [each for family in metrics.collect() for each in family.samples]
     assert {each.labels.get("monitor") for each in samples} == {"m1", "m3", None}
     assert samples[-1][:3] == ("cpmon_hidden_monitors", {}, 2)
+
+
+def test_the_cap_on_series_prefers_a_monitor_with_an_open_warning(spark, adapter):
+    metrics = adapter.Metrics(spark, max_series=80)
+    for name, script in {"a": [{"kind": "data", "closed": True}], "b": [{"kind": "blind"}]}.items():
+        metrics.reports.add(
+            {name: adapter.metrics.Report(0, json.dumps(replayed(*script, name=name).summary))}
+        )
+    assert {each.labels.get("monitor") for family in metrics.collect() for each in family.samples} == {
+        "b",
+        None,
+    }
 
 
 def test_other_settings_stop_the_query_and_lose_nothing(query):
