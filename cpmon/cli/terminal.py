@@ -15,12 +15,13 @@ from rich.text import Text
 
 from cpmon.errors import CalibrationWarning
 from cpmon.replays import Replay
+from cpmon.report import incidents
 from cpmon.report.series import Series, capture
 from cpmon.simulator import Phase
 from cpmon.watch import explanation
 from cpmon.watch.explanation import Summary, number, percent
 
-SHOWN_CHANGES, SHOWN_PARTS, SHOWN_SLICES = 5, 10, 5
+SHOWN_CHANGES, SHOWN_PARTS, SHOWN_SLICES, SHOWN_OPEN, SHOWN_CLOSED = 5, 10, 5, 10, 3
 WIDEST, STRIP = 120, 60
 """The most characters in a line, and in a strip."""
 _STYLES = {"ok": "green", "failing": "red", "at_risk": "dark_orange", "unknown": "yellow", "retired": "dim"}
@@ -66,7 +67,7 @@ def show_phases(phases: Sequence[Phase]) -> None:
 
 
 def show(result: Replay, as_json: bool) -> None:
-    """Print a replay's summary. Its length does not grow with the number of alarms, changes or groups."""
+    """Print a replay's summary. Its length does not grow with the number of incidents, changes or groups."""
     summary = result.summary
     if as_json:
         _print_json(summary)
@@ -76,11 +77,13 @@ def show(result: Replay, as_json: bool) -> None:
         f" {summary['verdict'].replace('_', ' ').upper()} ", f"bold reverse {_STYLES[summary['verdict']]}"
     )
     console.print(verdict, text(summary["name"], "bold"))
-    console.print(text(explanation.headline(summary)))
+    console.print(text(headline := explanation.headline(summary)))
     for warning in summary.get("warnings", ()):
         console.print(text(warning, "bold red"))
 
-    tables = [_findings(summary), _methods(summary), _parts(summary)]
+    findings = explanation.findings(summary) | incidents.verified(summary)
+    said = " ".join([headline, *findings.values()])
+    tables = [_findings(findings), _incidents(summary, said), _methods(summary), _parts(summary)]
     tables += [_slices(summary, "classes"), _slices(summary, "segments")]
     changes: list[explanation.Spell] = []
     for series in capture(result.monitor, 1).drawn:
@@ -149,11 +152,28 @@ def _table(*headings: str) -> Table:
     )
 
 
-def _findings(summary: Summary) -> Table:
+def _findings(findings: Mapping[str, str]) -> Table:
     table = _table("", "")
     table.columns[0].no_wrap = True
-    for heading, words in explanation.findings(summary).items():
+    for heading, words in findings.items():
         table.add_row(text(heading, "bold"), text(words))
+    return table
+
+
+def _incidents(summary: Summary, said: str) -> Table:
+    """List the incidents. An open one brings those of its words that have not been `said` above."""
+    table, entries = _table("incident", ""), incidents.entries(summary)
+    table.columns[0].no_wrap = True
+    shown = [each for each in entries if each.is_open][:SHOWN_OPEN]
+    shown += [each for each in entries if not each.is_open][:SHOWN_CLOSED]
+    for each in shown:
+        name = text(f"{each.id} {each.kind}", _STYLES[each.tone])
+        table.add_row(name, text(f"{each.when}; {each.where}", "bold" if each.is_open else "dim"))
+        for words in each.what, each.advice:
+            if each.is_open and words not in said:
+                table.add_row("", text(words))
+    if len(entries) > len(shown):
+        table.caption = f"and {len(entries) - len(shown):,} more; see --report or --json"
     return table
 
 

@@ -179,8 +179,9 @@ def _regimes(axes: Axes, series: Series, width: int) -> list[Patch]:
 def _coverage(series: Series, width: int) -> Figure:
     part, rows, ribbon = series.part, series.edges[1:], bool(series.spells())
     lines = {name: line for name in series.methods if (line := series.rolling(name)).labels}
-    entries = 4 * bool(lines) + len({spell.regime for spell in series.spells()})
-    columns = 8 if width == WIDE else 2
+    onsets = series.onsets()
+    entries = (4 + bool(onsets)) * bool(lines) + len({spell.regime for spell in series.spells()})
+    columns = (5 if entries > 8 else 8) if width == WIDE else 2
     heights = [36] * ribbon + [150 if name == part["served"] else 100 for name in lines]
     figure, panels = _panels(series, width, heights, -(-entries // columns))
     regimes = _regimes(panels[0], series, width) if ribbon else []
@@ -209,6 +210,7 @@ def _coverage(series: Series, width: int) -> Figure:
         axes.plot(rows[known], line.coverage[known], color=BLUE, lw=1.8, marker=_marker(rows[known]))
         _spans(axes, explanation.alarms(part, name, series.end), 0.06, color=RED, linewidth=0)
         key = [goal, band, floor, Patch(color=RED, label="alarm (bar)")]
+        key += [axes.axvline(row, color=RED, lw=1.4, label="incident began") for row in onsets][:1]
     _legend(figure, key + regimes, columns)
     return figure
 

@@ -1,7 +1,6 @@
 """The report and the status page. They have no script and load nothing, and the templates escape all text."""
 
 import os
-import time
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -12,7 +11,8 @@ from markupsafe import Markup
 
 from cpmon.monitor import Monitor
 from cpmon.replays import Replay
-from cpmon.report.series import Series, Snapshot, capture
+from cpmon.report import incidents
+from cpmon.report.series import Snapshot, capture
 from cpmon.watch import explanation
 from cpmon.watch.explanation import Summary
 from cpmon.watch.incidents import VERDICTS
@@ -20,7 +20,7 @@ from cpmon.watch.incidents import VERDICTS
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
 DRAWN = 6
 """A report draws this many groups, versions and alphas, the worst ones."""
-LISTED = {"parts": 200, "slices": 12, "spells": 100, "alarms": 100}
+LISTED = {"parts": 200, "slices": 12, "spells": 100, "alarms": 100, "incidents": 100}
 """How many rows each table has at the most. With `DRAWN`, this bounds the size of a page."""
 REFRESH = 30
 """Seconds after which a live page loads again."""
@@ -54,7 +54,6 @@ def view(snapshot: Snapshot, live: bool = False) -> str:
         sections=sections,
         anchors=anchors,
         caveats=caveats,
-        since=_since(summary, drawn),
     )
 
 
@@ -65,20 +64,6 @@ def overview(summaries: Iterable[Summary]) -> str:
         return VERDICTS.index(summary["verdict"]), explanation.margin(explanation.ranked(summary)[0])
 
     return _render("overview", True, summaries=sorted(summaries, key=rank))
-
-
-def _since(summary: Summary, drawn: list[Series]) -> str:
-    """Return about when the failure that the headline names began, if the rows have times."""
-    named = explanation.title(explanation.ranked(summary)[0])
-    for series in drawn:
-        if summary["verdict"] == "failing" and explanation.title(series.part) == named:
-            raised = explanation.alarms(series.part, series.part["served"], series.end)
-            return " ".join(series.when(raised[-1][0])) if raised else ""
-    return ""
-
-
-def _moment(seconds: float) -> str:
-    return time.strftime("%d %b %Y at %H:%M UTC", time.gmtime(seconds))
 
 
 def _render(name: str, live: bool, **values: Any) -> str:
@@ -95,8 +80,10 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(explanation=explanation, policy=POLICY, listed=LISTED, refresh=REFRESH)
+    templates.globals.update(
+        explanation=explanation, incidents=incidents, policy=POLICY, listed=LISTED, refresh=REFRESH
+    )
     templates.filters.update(
-        percent=explanation.percent, number=explanation.number, whole="{:,}".format, moment=_moment
+        percent=explanation.percent, number=explanation.number, whole="{:,}".format, moment=incidents.moment
     )
     return templates

@@ -17,6 +17,8 @@ from cpmon.watch.explanation import Summary
 
 MISSES = 50
 """A rolling window holds enough labels for this many misses at the target, or else an eighth of all."""
+ONSETS = 10
+"""A chart marks the start of this many incidents."""
 _FEWEST = 20
 _SPREAD = 2.576
 """Standard errors on each side that hold 99%."""
@@ -111,13 +113,32 @@ class Series:
         names = dict.fromkeys([*now, *sorted(named, key=lambda name: -named[name])])
         return [(name, now.get(name), named.get(name)) for name in names]
 
-    def time(self, row: float) -> datetime | None:
-        """Return about when a row was predicted, if the rows say."""
+    def onsets(self) -> list[float]:
+        """Return the rows at which the part's latest incidents began."""
+        rows = (self._onset(each) for each in self.part["incidents"][-ONSETS:])
+        return [row for row in rows if row is not None and self.edges[0] <= row <= self.end]
+
+    def _onset(self, incident: Summary) -> float | None:
+        # Each group counts its own rows, so only the time places an incident in all of them.
+        if incident["since_row"] is not None and not (incident["since"] and self.part.get("group")):
+            return float(incident["since_row"])
+        rows, times = self._dated()
+        if not (incident["since"] and len(rows)):
+            return None
+        # Of rows that share the time, as a batch does, this finds the first.
+        since = datetime.fromisoformat(incident["since"]).timestamp()
+        return float(np.interp(since - 1e-3, np.maximum.accumulate(times), rows))
+
+    def _dated(self) -> tuple[Floats, Floats]:
+        """Return the first row and its time, of each bucket that has a date."""
         times = self.timeline["time"]
         known = (times > _DATES[0]) & (times < _DATES[1])
-        if not known.any():
-            return None
-        return datetime.fromtimestamp(np.interp(row, self.edges[:-1][known], times[known]), UTC)
+        return self.edges[:-1][known], times[known]
+
+    def time(self, row: float) -> datetime | None:
+        """Return about when a row was predicted, if the rows say."""
+        rows, times = self._dated()
+        return datetime.fromtimestamp(np.interp(row, rows, times), UTC) if len(rows) else None
 
     def when(self, row: float) -> list[str]:
         """Return the day of a row, and its year or else, if the rows span only days, its time in UTC."""

@@ -15,6 +15,7 @@ from websockets.sync.client import connect
 
 import cpmon
 from cpmon import report, simulator
+from scripted import START, replayed
 from serving import in_thread, until
 from traffic import log
 
@@ -120,7 +121,14 @@ def versions():
     return cpmon.replay(frame, alpha=[0.1, 0.02], segment="x_kind")
 
 
+def incidents():
+    where = [{"column": "x_" + "long" * 30, "values": ["value" * 30]}]
+    script = {"kind": "coverage", "closed": True}, {"kind": "estimate", "since": START + 1e6, "where": where}
+    return replayed(*script, detect=True)
+
+
 SOURCES = {
+    "incidents": (incidents, "Since 26 Nov 2023"),
     "regression": (lambda: cpmon.replay(simulator.deliveries(), warmup=2000), "Coverage has been failing"),
     "classification": (lambda: cpmon.replay(log("classification", 4000)), "Coverage holds"),
     "versions": (versions, "For version v2"),

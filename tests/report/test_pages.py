@@ -31,7 +31,6 @@ def test_it_opens_with_the_verdict_and_goes_on_to_the_evidence(drifted, parse):
     text, findings = parse(html).text, explanation.findings(result.summary)
     in_order = [
         explanation.headline(result.summary),
-        "Failing since about 6 Feb 2024",
         findings["Likely cause"],
         findings["What to do"],
         "stationary split",
