@@ -110,6 +110,14 @@ class Config(pydantic.BaseModel):
             raise ValueError("an alpha is given twice")
         return self
 
+    def check_served(self, forecasts: bool) -> None:
+        """Without `forecasts` the rows have no outputs to make sets from, and only the logged sets are watched."""
+        if not forecasts and self.served not in (None, "logged"):
+            raise InputError(
+                f"served is {self.served!r}, but the rows have no prediction or probabilities, so this monitor only "
+                "audits the sets that they bring; leave served out, or make it 'logged'"
+            )
+
 
 ADJUSTABLE = ("name", "max_pending", "max_age_days", "label_horizon", "max_groups", "max_versions", "served")
 """The settings that can change while a monitor runs."""

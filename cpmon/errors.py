@@ -23,7 +23,7 @@ class PluginError(CpmonError):
 
 
 class CalibrationWarning(UserWarning):
-    """The calibration set is too small for finite sets."""
+    """There are too few calibration rows: sets are infinite, or the calibration before them stays in use."""
 
 
 def blame(name: str, action: str, error: Exception) -> NoReturn:

@@ -27,8 +27,10 @@ from cpmon.inputs.layout import Layout
 from cpmon.inputs.single import SingleRows
 from cpmon.labels.gate import Gate
 from cpmon.pipeline.backlog import Backlog, Notice
+from cpmon.pipeline.calibrator import Recalibration
 from cpmon.pipeline.forecaster import WarmUp
 from cpmon.pipeline.issuing import Issuer
+from cpmon.pipeline.pieces import Piece
 from cpmon.pipeline.pipeline import Pipeline
 from cpmon.pipeline.queue import Queue
 from cpmon.pipeline.results import Results
@@ -125,13 +127,25 @@ class Flow(Stateful):
             self.room = 0
         return answered, notable
 
-    def calibrate(self, events: Floats) -> Ints:
+    def calibrate(self, events: Floats, piece: Piece | None = None) -> Ints:
         """Collect labelled rows, on which the next prediction calibrates. Returns their outcomes."""
         self._expect_changes()
         self.room -= len(
             events
         )  # checkpoints hold on to samples, so these rows bring the next `tidy` nearer too
-        return self.router.calibrate(events)
+        return self.router.calibrate(events, piece)
+
+    def recalibrate(self, last: int | None) -> Recalibration:
+        """Calibrate the parts that serve on their latest labelled rows."""
+        self._expect_changes()
+        self.show_watchers()
+        self.room -= self.router.calibrator.recent.size
+        return self.router.calibrator.recalibrate(self.router.serving(), last)
+
+    def retire(self, version: str | None) -> None:
+        self._expect_changes()
+        self.show_watchers()
+        self.router.retire(version)
 
     def start(self) -> None:
         """Add the first part, which holds the calibration of rows that name no group and no version."""
@@ -183,6 +197,8 @@ class Flow(Stateful):
         for item in self._backlog.take():
             self._unwatched += len(item) if isinstance(item, Block) else _rows_in(item)
             if isinstance(item, Block):
+                if self.layout.forecasts:
+                    self.router.calibrator.recent.take(item)
                 for level in range(len(self.watch.levels)):
                     notices.append(
                         Notice("observe", (judge(item, self._issuer, level, self.clock, names),), level)

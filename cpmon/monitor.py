@@ -7,6 +7,7 @@ import polars as pl
 
 from cpmon.config import Config
 from cpmon.inputs.tables import Rows
+from cpmon.pipeline.calibrator import Recalibration
 from cpmon.pipeline.results import Prediction, Receipt
 from cpmon.plugin.kinds import Plugin
 from cpmon.runtime import Runtime
@@ -43,13 +44,31 @@ class Monitor:
         """The settings in force."""
         return self._runtime.config
 
-    def calibrate(self, rows: Rows) -> Receipt:
+    def calibrate(self, rows: Rows, piece: tuple[int, int] | None = None) -> Receipt:
         """Calibrate on labelled rows that the model was not trained on, oldest first.
 
         Calls add up until the next prediction. After that, a call starts a new calibration, as after a retrain:
-        labels of earlier predictions still count, but teach it nothing.
+        labels of earlier predictions still count, but teach it nothing. Rows too few for a finite set never replace
+        a calibration that works.
+
+        To send one calibration in several calls while predictions go on, number them: `piece=(1, 3)` to `(3, 3)`.
+        It takes effect with the last.
         """
-        return self._runtime.calibrate(rows)
+        return self._runtime.calibrate(rows, piece)
+
+    def recalibrate(self, last: int | None = None) -> Recalibration:
+        """Calibrate each group and version that serves on its latest labelled rows: about 1,000, or the `last` few.
+
+        One that has too few keeps its calibration, with a `CalibrationWarning`.
+        """
+        return self._runtime.recalibrate(last)
+
+    def retire(self, version: Any) -> None:
+        """End a model version, so that it leaves the verdict. It comes back if it predicts again.
+
+        None stands for the rows that name no version.
+        """
+        self._runtime.retire(version)
 
     def predict(self, rows: Rows) -> pl.DataFrame:
         """Return each row's set, with null results for a bad row. A row that has a label is labelled next."""

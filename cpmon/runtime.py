@@ -1,14 +1,9 @@
 """The one way into a monitor. `Monitor`, replays, the service and Spark all make their calls here.
 
-A call takes the lock, reads its rows into events, and sends them through the `Flow` within one `Transaction`.
+A call reads its rows into events here, and `Calls` sends them through the `Flow`.
 """
 
 import contextlib
-import inspect
-import math
-import threading
-import traceback
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
@@ -16,78 +11,55 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
+from cpmon.calls import SINGLE, Calls, warn
 from cpmon.config import ADJUSTABLE, configure
-from cpmon.engine.events import KIND, LABEL, OWN_LABEL, gather, given_labels, with_own_labels
+from cpmon.engine.events import LABEL, OWN_LABEL, gather, given_labels
 from cpmon.engine.jit import Floats, Ints
 from cpmon.engine.records import MAX_WAITING
-from cpmon.engine.state import Stateful
-from cpmon.errors import CalibrationWarning, InputError, PluginError, Result
+from cpmon.errors import InputError, PluginError
 from cpmon.flow import Flow
 from cpmon.inputs import early
 from cpmon.inputs.columns import Header, discover
 from cpmon.inputs.rows import read_rows
 from cpmon.inputs.single import UNUSUAL
-from cpmon.inputs.tables import Rows, to_frame
-from cpmon.pipeline import queue
-from cpmon.pipeline.answer_log import AnswerLog
+from cpmon.inputs.tables import Rows, as_text, to_frame
+from cpmon.inputs.vocabulary import LONGEST_NAME
+from cpmon.pipeline import pieces, queue
+from cpmon.pipeline.calibrator import Recalibration
 from cpmon.pipeline.results import Prediction, Receipt, identity
-from cpmon.pipeline.transaction import Transaction
+from cpmon.pipeline.router import unknown_version
 from cpmon.plugin.catalogue import Catalogue
 from cpmon.plugin.kinds import Plugin, Schema
 from cpmon.plugin.recipe import check
 from cpmon.state import archive
-from cpmon.watch import notes
 from cpmon.watch.summary import Summary, summarise
 
-CELLS_AT_ONCE = 2**18
-"""Large calls enter in steps of about this many cells, which fit the processor's cache."""
 _EVENTS_AT_ONCE = 2**14
-_SINGLE = queue.LENGTH + 2
 _NOTHING = Receipt(0, 0, {})
 
 
-class Runtime(Stateful):
+class Runtime(Calls):
     """All of one monitor. Any thread may call it."""
 
     state = {"reasons": "reasons", "serves": "serves", "early": "_early"}
 
     def __init__(self, plugins: Iterable[type[Plugin]] = (), **settings: Any) -> None:
-        self.config, self._catalogue = configure(settings), Catalogue(plugins)
+        super().__init__(configure(settings))
+        self._catalogue = Catalogue(plugins)
         check(self.config, self._catalogue)
-        self.flow: Flow | None = None
-        self.reasons: dict[str, int] = {}
-        """How many events were reported, by reason."""
-        self._serves = False
-        self.clock = math.nan
-        """The present, in seconds since 1970, if the caller keeps it. Rows without a timestamp then expire by it."""
-        self.answer_log: AnswerLog | None = None
-        self.lock, self._transaction = threading.RLock(), Transaction()
         self._early: list[early.Columns] = []
         self._early_rows = 0
 
-    @property
-    def started(self) -> Flow:
-        assert self.flow is not None
-        return self.flow
-
-    @property
-    def serves(self) -> bool:
-        """Whether callers have taken this monitor's sets."""
-        return self._serves
-
-    @serves.setter
-    def serves(self, serves: bool) -> None:
-        self._serves = serves
-        if self.flow:
-            self.flow.serves = serves
-
     # Calls with rows, as `Monitor` documents them
 
-    def calibrate(self, rows: Rows) -> Receipt:
+    def calibrate(self, rows: Rows, piece: pieces.Piece | None = None) -> Receipt:
+        piece = None if piece is None else pieces.checked(piece)
         if not len(frame := self._frame(rows)):
+            if piece:
+                raise InputError(f"piece {piece[0]} of {piece[1]} has no rows")
             return _NOTHING
         Header(frame.columns, self.config).require("label", "calibration rows need their outcome")
-        return self._call(0, lambda: self._calibrate(self._read(frame)))
+        return self._call(0, lambda: self._calibrate(self._read(frame), piece))
 
     def predict(self, rows: Rows) -> pl.DataFrame:
         frame = self._frame(rows)
@@ -118,7 +90,7 @@ class Runtime(Stateful):
     def predict_one(self, row: Mapping[str, Any]) -> Prediction:
         with self.lock:
             transaction, flow = self._transaction, self.flow
-            if flow is None or transaction.open or flow.room < _SINGLE or flow.queue.suspect:
+            if flow is None or transaction.open or flow.room < SINGLE or flow.queue.suspect:
                 flow = self._ready_for_one()
             try:
                 name, event = flow.single.prediction(row)  # type: ignore[union-attr]
@@ -186,7 +158,37 @@ class Runtime(Stateful):
 
     # Other calls
 
-    def summary(self) -> Summary:
+    def retire(self, version: Any) -> None:
+        name = None if (text := as_text(version)) is None else text.strip()[:LONGEST_NAME]
+        if self.flow is None:
+            raise unknown_version(name, [])
+        self._call(0, lambda: self.started.retire(name))
+
+    def recalibrate(self, last: int | None = None) -> Recalibration:
+        if last is not None and (
+            isinstance(last, bool) or not isinstance(last, int | np.integer) or last < 1
+        ):
+            raise InputError(f"last must be a whole number of rows, 1 or more, but it is {last!r}")
+
+        def recalibrate() -> Recalibration:
+            if self.flow and not self.flow.layout.forecasts:
+                raise InputError(
+                    "this monitor only audits the sets that the model serves, and has no calibration"
+                )
+            if not (self.flow and self.flow.router.serving()):
+                raise InputError(
+                    "no version is serving, so there is none to recalibrate; send predictions first"
+                )
+            result = self.flow.recalibrate(last and int(last))
+            self._warn_of_calibrations()
+            if result.too_few:
+                warn(result.notes()[-1])
+            return result
+
+        return self._call(0, recalibrate)
+
+    def review(self) -> None:
+        """Let the observers judge all that they have seen, as of `clock`. That may open and close incidents."""
         with self.lock:
             self._transaction.recover()
             if flow := self.flow:
@@ -197,8 +199,16 @@ class Runtime(Stateful):
                 with contextlib.suppress(PluginError):
                     flow.tidy()
                 self._transaction.recover()
+
+    def summary(self, review: bool = True) -> Summary:
+        """Without a `review`, the figures are those of the last review or `rest`."""
+        with self.lock:
+            if review:
+                self.review()
             waiting = early.distinct(self._early, self.config)
-            return summarise(self.config, flow, Counter(self.reasons), self.serves, waiting)
+            summary = summarise(self.config, self.flow, Counter(self.reasons), self.serves, waiting)
+            summary["notes"] += self.flow.router.notes() if self.flow else []
+            return summary
 
     def adjust(self, settings: Mapping[str, Any]) -> None:
         def adjust() -> None:
@@ -212,6 +222,7 @@ class Runtime(Stateful):
                 )
             self._transaction.set(self, "config", config)
             if self.flow:
+                config.check_served(self.flow.layout.forecasts)
                 self._transaction.undo.append((self.flow.apply_limits,))
                 self._transaction.set(self.flow.layout, "config", config)
                 self.flow.apply_limits()
@@ -254,52 +265,6 @@ class Runtime(Stateful):
             runtime.flow.serves = runtime.serves
         return runtime
 
-    # The frame of a call
-
-    def _call(self, events: int, action: Callable[[], Result], whole: bool = False) -> Result:
-        """Run an action that may enter so many events, in steps unless `whole`, after the labels in the queue."""
-        with self.lock:
-            self._flush()
-            if self.flow:
-                first_step = events if whole else min(events, 2 * self._step())
-                if first_step > self.flow.room:
-                    self.flow.tidy(max(first_step, 1))
-            return self._atomically(action)
-
-    def _atomically(self, action: Callable[[], Result]) -> Result:
-        transaction = self._transaction
-        transaction.begin()
-        try:
-            result = action()
-            if transaction.unrepeatable:
-                self.started.catch_up()
-            transaction.commit()
-        finally:
-            transaction.recover()
-        return result
-
-    def _ready_for_one(self) -> Flow | None:
-        self._call(_SINGLE, lambda: None)
-        return self.flow
-
-    def _flush(self, sets_aside: bool = True) -> None:
-        """Enter the queued labels. If that has failed before, they go one by one, and one that fails is set aside."""
-        self._transaction.recover()
-        if not (flow := self.flow) or not (waiting := flow.queue).count:
-            return
-        if waiting.suspect or flow.room < _SINGLE:
-            flow.tidy(_SINGLE)
-        if not (waiting.suspect and sets_aside):
-            self._atomically(lambda: self._enter_queue(flow))
-        while waiting.count:
-            try:
-                self._atomically(lambda: self._enter(waiting.pop(self._transaction)))
-            except PluginError:
-                self._atomically(
-                    lambda: self._count(Counter(plugin_failed=len(waiting.pop(self._transaction))))
-                )
-            flow.tidy(_SINGLE)
-
     # The steps of a call
 
     def _frame(self, rows: Rows) -> pl.DataFrame:
@@ -312,12 +277,10 @@ class Runtime(Stateful):
             )
         return frame
 
-    def _step(self) -> int:
-        return max(CELLS_AT_ONCE // self.started.layout.width, 1)
-
     def _read(self, frame: pl.DataFrame) -> Floats:
         if first := self.flow is None:
             classes, forecasts = discover(frame, self.config)
+            self.config.check_served(forecasts)
             features = tuple(Header(frame.columns, self.config).features())
             schema = Schema(
                 bool(classes), tuple(classes.names if classes else ()), features, tuple(frame.columns)
@@ -344,11 +307,11 @@ class Runtime(Stateful):
         flow.ledger.expect_groups(len(flow.layout.groups.names))
         return fields
 
-    def _calibrate(self, fields: Floats) -> Receipt:
+    def _calibrate(self, fields: Floats, piece: pieces.Piece | None = None) -> Receipt:
         flow, rows = self.started, fields.shape[1]
         if not flow.layout.forecasts:
             return Receipt(rows, 0, {})
-        outcomes = flow.calibrate(gather(fields, np.arange(rows), len(fields)))
+        outcomes = flow.calibrate(gather(fields, np.arange(rows), len(fields)), piece)
         self._count(flow.results.reasons(outcomes))
         return flow.results.receipt(outcomes, rows)
 
@@ -372,45 +335,6 @@ class Runtime(Stateful):
         self._count(reasons := +Counter(no_id=unnamed))
         return Receipt(len(frame) - unnamed, unnamed, dict(reasons))
 
-    def _enter_rows(self, fields: Floats) -> tuple[Floats, Ints]:
-        """Return the answers to these rows, and their outcomes. A row that has a label is labelled next."""
-        rows, log = fields.shape[1], self.answer_log
-        step = (log and log.step(self.started.layout, rows)) or self._step()
-        answers = np.empty((rows, self.started.ledger.answers.values.shape[1]))
-        outcomes = np.empty(rows, np.int64)
-        for first in range(0, rows, step):
-            events = with_own_labels(fields, first, min(first + step, rows))
-            answers[first : first + step], found = self._enter(events)
-            outcomes[first : first + step] = found[events[:, KIND] != OWN_LABEL]
-        return answers, outcomes
-
-    def _enter(self, events: Floats) -> tuple[Floats, Ints]:
-        """Return the answers to the predictions among the events, and every event's outcome until the next call."""
-        flow = self.started
-        if len(events) > flow.room:
-            flow.make_room(len(events))
-        answered, notable = flow.enter(events, self.clock)
-        self._after_entering(events, answered, notable)
-        records, outcomes = flow.admitted.records[:answered], flow.admitted.outcomes[: len(events)]
-        return flow.ledger.answers.values.take(records, axis=0), outcomes
-
-    def _enter_queue(self, flow: Flow, *more: list[float]) -> None:
-        """Enter the waiting labels, and then these events."""
-        events = flow.queue.empty(self._transaction, more)
-        answered, notable = flow.enter(events, self.clock)
-        if notable or flow.router.calibrated or self.answer_log:
-            self._after_entering(events, answered, notable)
-
-    def _after_entering(self, events: Floats, answered: int, notable: int) -> None:
-        flow = self.started
-        outcomes, records = flow.admitted.outcomes[: len(events)], flow.admitted.records[:answered]
-        if notable:
-            self._count(flow.results.reasons(outcomes))
-        if self.answer_log:
-            self.answer_log.take(events, outcomes, records, flow.ledger)
-        if needed := flow.router.shortfall():
-            warnings.warn(notes.too_few(needed), CalibrationWarning, stacklevel=_callers_level())
-
     def _predict_one(self, flow: Flow, name: Any, event: list[float]) -> Prediction:
         if not self._serves:
             self._start_serving()
@@ -425,24 +349,10 @@ class Runtime(Stateful):
 
         def predict() -> Prediction:
             event = self._read(frame)[:, 0].tolist()
-            if self.started.room < _SINGLE:
-                self.started.make_room(_SINGLE)
+            if self.started.room < SINGLE:
+                self.started.make_room(SINGLE)
             return self._predict_one(
                 self.started, identity(frame, Header(frame.columns, self.config))["id"][0], event
             )
 
-        return self._call(_SINGLE, predict)
-
-    def _start_serving(self) -> None:
-        self._transaction.set(self, "serves", True)
-
-    def _count(self, reasons: Counter[str]) -> None:
-        self._transaction.set(self, "reasons", dict(Counter(self.reasons) + reasons))
-
-
-def _callers_level() -> int:
-    """Return the `stacklevel` at which a warning points to the user's own line."""
-    modules = (
-        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
-    return next((level for level, name in enumerate(modules) if not name.startswith("cpmon.")), 1)
+        return self._call(SINGLE, predict)

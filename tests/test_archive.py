@@ -95,6 +95,10 @@ def eventful():
     monitor.predict(world.rows(5, site="north", model_version="v2", label=None))
     monitor.predict(world.rows(5, site="south"))
     monitor.calibrate(world.rows(5, site="west"))
+    monitor.calibrate(world.rows(3, site="north"))
+    with pytest.warns(cpmon.CalibrationWarning):
+        monitor.predict(world.rows(1, site="north", model_version="v2", label=None))
+    monitor.calibrate(world.rows(5, site="west"), piece=(1, 2))
     return monitor
 
 

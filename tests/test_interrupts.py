@@ -4,6 +4,7 @@ import io
 import itertools
 import signal
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import polars as pl
 import pytest
 
 import cpmon
-from cpmon import flow, runtime
+from cpmon import flow
 from traffic import calibrated, log
 
 SOURCE = tuple(str(Path(cpmon.__file__).parents[1] / folder) for folder in ("cpmon", "plugins"))
@@ -76,9 +77,16 @@ def calls(frame, rng, calibrates):
         if rng.random() < 0.03:
             rows = frame[done - 150 : done]
             yield lambda monitor, rows=rows: monitor.calibrate(rows)
+        if done > 1500 and done % 7 == 0:
+            yield recalibrate
         if rng.random() < 0.1:
             yield cpmon.Monitor.status
             yield lambda monitor: monitor.save(io.BytesIO())
+
+
+def recalibrate(monitor):
+    with warnings.catch_warnings(action="ignore", category=cpmon.CalibrationWarning):
+        return monitor.recalibrate()
 
 
 def without_retries(summary):
@@ -91,7 +99,7 @@ def without_retries(summary):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_calls_that_are_interrupted_anywhere_and_made_again_change_no_result(layout, seed, monkeypatch):
     # With small steps and little room, calls are long ones and tables are compacted often.
-    monkeypatch.setattr(runtime, "CELLS_AT_ONCE", 800)
+    monkeypatch.setattr("cpmon.calls.CELLS_AT_ONCE", 800)
     monkeypatch.setattr(flow, "BETWEEN_TIDYING", 60)
     task, settings, columns = LAYOUTS[layout]
     frame, rng = log(task, 3500, seed, change=1500).with_columns(**columns), np.random.default_rng(seed)
@@ -117,7 +125,7 @@ def test_calls_that_are_interrupted_anywhere_and_made_again_change_no_result(lay
 
 @pytest.mark.parametrize("steps", [1, 4])
 def test_an_interrupted_call_leaves_no_trace_unless_it_is_whole(steps, monkeypatch):
-    monkeypatch.setattr(runtime, "CELLS_AT_ONCE", 16 * 40 // steps)
+    monkeypatch.setattr("cpmon.calls.CELLS_AT_ONCE", 16 * 40 // steps)
     frame = log("regression", 300).with_columns(shop=ROW // 260, place=ROW // 280)
 
     def started():

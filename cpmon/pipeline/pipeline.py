@@ -1,11 +1,13 @@
 """What one part has learned at one alpha, and its stages of life: collecting rows, warming up, calibrated."""
 
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from cpmon.engine.block import Block
+from cpmon.engine.quantiles import scores_needed
 from cpmon.engine.state import Stateful
 from cpmon.errors import guarded
 from cpmon.pipeline.forecaster import Forecaster, WarmUp
@@ -32,12 +34,13 @@ class Pipeline(Stateful):
         "changes": "changes",
     }
 
-    def __init__(self, recipe: Recipe, setup: Setup, keeps_sample: bool) -> None:
-        """With `keeps_sample` the calibration rows are kept once used, for a later version to start from."""
-        self._recipe, self._setup, self._keeps_sample = recipe, setup, keeps_sample
+    def __init__(self, recipe: Recipe, setup: Setup) -> None:
+        self._recipe, self._setup = recipe, setup
         self.forecaster: Forecaster | None = None
         self.warm_up: WarmUp | None = None
-        self.sample, self.quota = Sample(), Quota(recipe.config.warmup, recipe.alpha)
+        self.sample = Sample()
+        """The calibration rows. They are kept once used, for a later version to start from."""
+        self.quota = Quota(recipe.config.warmup, recipe.alpha)
         self.calibration_rows = 0
         """How many rows the present calibration has, so far."""
         self.collecting = False
@@ -45,6 +48,18 @@ class Pipeline(Stateful):
         self._per, self._categorical = "pool", [False] * len(setup.features)
         self.changes: list[Change] = []
         """The latest changes of regime."""
+
+    def rows_needed(self) -> int:
+        """Return how many calibration rows a finite set takes, as far as that is known."""
+        if self.forecaster:
+            return self.forecaster.candidates[0].needed()
+        return scores_needed(Fraction(repr(self._recipe.alpha)))
+
+    def works(self) -> bool:
+        """Whether it has rows enough for finite sets, and is not collecting more."""
+        if self.forecaster:
+            return not self.forecaster.active().shortfall()
+        return not self.collecting and len(self.sample) >= self.rows_needed()
 
     def take_sample(self, sample: Sample, collecting: bool) -> None:
         """Drop what has been learned. The next prediction calibrates on these rows."""
@@ -101,7 +116,7 @@ class Pipeline(Stateful):
         self.forecaster, self.warm_up = Forecaster(recipe, setup, self._per, self.changes), None
         effective_size, missed = self.forecaster.calibrate(rows, since)
         self.forecaster.export()  # state that cannot be kept is refused now, and not at some later call
-        self.calibration_rows, self.sample = len(rows), self.sample if self._keeps_sample else Sample()
+        self.calibration_rows = len(rows)
         if self.changes and self.changes[-1]["regime"] != Regime.stationary.name:
             change = {
                 "row": position,

@@ -1,7 +1,7 @@
 """Makes a part for each group and model version that rows name, and sends each event to its part's pipelines."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,57 +19,33 @@ from cpmon.engine.events import (
     split,
 )
 from cpmon.engine.jit import Floats, Ints
-from cpmon.engine.ledger import Ledger
 from cpmon.engine.records import NONE
 from cpmon.engine.state import Stateful
-from cpmon.inputs.layout import Layout
-from cpmon.labels.gate import Gate
-from cpmon.pipeline.backlog import Backlog, Notice
-from cpmon.pipeline.issuing import NO_LEVEL, Issuer
+from cpmon.errors import InputError
+from cpmon.pipeline.backlog import Notice
+from cpmon.pipeline.calibrator import Calibrator
+from cpmon.pipeline.issuing import NO_LEVEL
+from cpmon.pipeline.parts import Part, Stages, is_left_behind
+from cpmon.pipeline.pieces import Piece, Pieces
 from cpmon.pipeline.pipeline import Pipeline
 from cpmon.pipeline.sample import Rows, Sample
-from cpmon.pipeline.transaction import Transaction
 from cpmon.plugin.kinds import Setup
-from cpmon.plugin.observers import Calibration
 from cpmon.plugin.recipe import Recipe
 
 _FEW = 32
-IDLE_ROWS, IDLE_DAYS, _DAY = 10_000, 7, 86_400.0
-"""A version is left behind once others have made so many predictions since its last, over at least a day if rows
-have times, or else after so many days."""
-
-
-def is_left_behind(own: Any, other: Any) -> bool:
-    """Whether another version has taken over from this one. Both are rows of the ledger's parts."""
-    later, time = other["last_row"] - own["last_row"], other["stamp"] - own["stamp"]
-    return bool((later >= IDLE_ROWS and not time < _DAY) or (later > 0 and time >= IDLE_DAYS * _DAY))
-
-
-class Part(NamedTuple):
-    """One model version of one group. Its number is its row in the tables of the ledger, the gate and the watchers."""
-
-    number: int
-    group: int
-    version: int
-    pipelines: list[Pipeline]
-    """One for each alpha, or none if the monitor only audits."""
-
-
-class Stages(NamedTuple):
-    """What all parts of a monitor share."""
-
-    layout: Layout
-    ledger: Ledger
-    gate: Gate
-    issuer: Issuer
-    backlog: Backlog
-    transaction: Transaction
+__all__ = ["Part", "Router", "Stages", "is_left_behind"]
 
 
 class Router(Stateful):
     """A monitor's parts. Most monitors have only the first, whose rows name no group and no version."""
 
-    state = {"free": "_free", "dropped": "dropped", "retired": "retired"}
+    state = {
+        "free": "_free",
+        "dropped": "dropped",
+        "retired": "retired",
+        "calibrator": "calibrator",
+        "pieces": "_pieces",
+    }
 
     def __init__(self, stages: Stages, recipes: Sequence[Recipe], setups: Sequence[Setup]) -> None:
         self._layout, self._ledger, self._gate, self._issuer, self._backlog, self._transaction = stages
@@ -86,20 +62,27 @@ class Router(Stateful):
         """The totals of the versions that have been dropped."""
         self.retired: list[int] = []
         """The numbers of the parts whose version the user has ended."""
-        self.calibrated: list[Pipeline] = []
-        """The pipelines that this call has calibrated on given rows."""
-        self._spoilt: set[Pipeline] = set()
-        """The pipelines whose plugins have failed on their sample, which the next calibration rows replace."""
+        self.calibrator, self._pieces = Calibrator(stages), Pieces(self._transaction)
 
     def parts(self) -> Iterator[Part]:
         return (part for versions in self.groups.values() for part in versions.values())
 
-    def shortfall(self) -> int:
-        """Return how many rows a finite set takes if any pipeline in `calibrated` has fewer, and empty that list."""
-        fresh, self.calibrated = self.calibrated, []
-        return max(
-            (each.forecaster.active().shortfall() or 0 for each in fresh if each.forecaster), default=0
-        )
+    def serving(self) -> list[Part]:
+        """Return the parts that have predicted, and whose version has been neither retired nor left behind."""
+        rows, retired, found = self._ledger.parts.rows, set(self.retired), []
+        for versions in self.groups.values():
+            used = [part for part in versions.values() if self._count(part, "predictions")]
+            used = [part for part in used if part.number not in retired]
+            found += [
+                part
+                for part in used
+                if not any(is_left_behind(rows[part.number], rows[other.number]) for other in used)
+            ]
+        return found
+
+    def notes(self) -> list[str]:
+        """Return a sentence on each calibration that has not taken effect."""
+        return [*self._pieces.notes(), *self.calibrator.notes(self.serving)]
 
     # Live events
 
@@ -141,31 +124,17 @@ class Router(Stateful):
 
     def prepare(self, event: Floats) -> None:
         """Make the part of a prediction ready to take it: add the part if it is new, and calibrate it."""
-        part, call = self.part(*codes(event[[GROUP, VERSION]]).tolist()), self._transaction.call
-        moment = self._count(part, "predictions"), self._count(part, "last_row")
-        for level, pipeline in enumerate(part.pipelines):
-            self._transaction.repair(pipeline)
-            if pipeline.forecaster or pipeline.warm_up:
-                continue
-            try:
-                calibration = self._transaction.run(
-                    pipeline, pipeline.start, *moment, self._layout.categorical
-                )
-            except Exception:
-                # The call is rolled back, but rows on which a plugin fails must not block all later ones.
-                self._spoilt.update(part.pipelines)
-                raise
-            self._spoilt.discard(pipeline)
-            if calibration and calibration.rows:
-                self._backlog.notify(Notice("restart", (part.number, calibration), level))
-                self._transaction.append(self.calibrated, pipeline)
-                self._gate.take_reference(part.number, call, calibration.rows.outputs)
-        self._ledger.parts.edit(part.number, call)["ready"] = True
+        part = self.part(*codes(event[[GROUP, VERSION]]).tolist())
+        if part.number in self.retired:
+            self._unretire(part)
+        self.calibrator.start(part)
 
     # Calibration rows
 
-    def calibrate(self, events: Floats) -> Ints:
+    def calibrate(self, events: Floats, piece: Piece | None = None) -> Ints:
         """Hand labelled rows to the part that they name, or to all if they name none. Returns their outcomes."""
+        if piece:
+            self._pieces.begin(piece)
         events[np.isnan(events[:, LABEL]) & (events[:, FAULT] == 0), FAULT] = NO_LABEL
         faults, contents = admission.inspect(events, self._ledger.limits)
         outcomes, sound = Outcome.BAD_FIELD + faults, np.flatnonzero(faults == 0)
@@ -173,74 +142,67 @@ class Router(Stateful):
         propensity = np.where(propensity >= admission.SMALLEST_PROPENSITY, propensity, np.nan).astype(
             np.float32
         )
-        for code, among in split(codes(events[sound, GROUP]) << 32 | codes(events[sound, VERSION])):
-            (group, version), places = divmod(code, 2**32), sound[among]
+        for target, among in split(codes(events[sound, GROUP]) << 32 | codes(events[sound, VERSION])):
+            places = sound[among]
             own = events if len(places) == len(events) else events[places]
             rows = Rows.of_events(
                 own, contents[places], propensity[places].astype(float), self._layout.block_widths
             )
-            self.part(group, version)
-            parts = self.parts() if group == NONE else self.groups[group].values()
-            outcomes[places] = self._collect(
-                [part for part in parts if version in (NONE, part.version)], rows
-            )
+            outcomes[places] = (self._pieces.add if piece else self._collect)(target, rows)
+        for target, rows in self._pieces.release() if piece else ():
+            self._collect(target, rows)
         if self._layout.classes:
             outcomes[(outcomes == Outcome.ISSUED) & (events[:, LABEL] < 0)] = Outcome.UNKNOWN_CLASS
         return outcomes
 
-    def _collect(self, parts: list[Part], rows: Rows) -> Ints:
-        """Add rows to each part's sample. Parts that have the same sample go on sharing it."""
-        added: dict[Sample | None, tuple[Sample, Ints]] = {}
-        for part in parts:
-            for level, pipeline in enumerate(part.pipelines):
-                self._transaction.repair(pipeline)
-                before = pipeline.sample if pipeline.collecting and pipeline not in self._spoilt else None
-                if before not in added:
-                    added[before] = (before or Sample()).plus_distinct(rows)
-                sample, outcomes = added[before]
-                self._give(part, level, sample, collecting=True)
-        return outcomes
+    def _collect(self, target: int, rows: Rows) -> Ints:
+        group, version = divmod(target, 2**32)
+        self.part(group, version)
+        parts = self.parts() if group == NONE else self.groups[group].values()
+        return self.calibrator.collect([part for part in parts if version in (NONE, part.version)], rows)
 
-    def _give(self, part: Part, level: int, sample: Sample, collecting: bool) -> None:
-        transaction, pipeline = self._transaction, part.pipelines[level]
-        transaction.run(pipeline, pipeline.take_sample, sample, collecting)
-        if pipeline in self._spoilt:
-            transaction.set(self, "_spoilt", self._spoilt - {pipeline})
-        self._ledger.parts.edit(part.number, transaction.call)["ready"] = False
-        self._announce(part, level)
+    # Adding, retiring and dropping parts
 
-    def _announce(self, part: Part, level: int | None) -> None:
-        calibration = Calibration(self._count(part, "predictions"), self._count(part, "last_row"))
-        self._backlog.notify(Notice("restart", (part.number, calibration), level))
+    def retire(self, version: str | None) -> None:
+        """End a version in every group, until it predicts again. None stands for the rows that name no version."""
+        name = self._layout.versions.name
+        known = [part for part in self.parts() if part.version != NONE or self._count(part, "predictions")]
+        if not (ended := [part.number for part in known if name(part.version) == version]):
+            raise unknown_version(version, [name(part.version) for part in known])
+        self._transaction.set(self, "retired", sorted({*self.retired, *ended}))
+        for number in ended:
+            # The ledger then stops at the part's next prediction, and `prepare` brings it back.
+            self._ledger.parts.edit(number, self._transaction.call)["ready"] = False
 
-    # Adding and dropping parts
+    def _unretire(self, part: Part) -> None:
+        self._transaction.set(self, "retired", [each for each in self.retired if each != part.number])
 
     def part(self, group: int, version: int) -> Part:
         """Return a part. A new one starts from its group's latest calibration rows, or else from the monitor's."""
         versions, transaction = self.groups.get(group, {}), self._transaction
         if version in versions:
             return versions[version]
-        elders = [*reversed(versions.values()), *([self.numbered[0]] if self.numbered else [])]
+        elders = [*reversed(versions.values())]
+        elders.sort(key=self._is_idle)
+        elders += [self.numbered[0]] if self.numbered else []
         free = (each for each in self._free if each not in self.just_dropped and self._ledger.is_unused(each))
         number = next(free, len(self.numbered))
         part = self._build(number, group, version)
         self._ledger.add_part(number, group, version, transaction.call)
         self._gate.start_part(number, transaction.call)
-        if number in self._free:
+        if reused := number in self._free:
             transaction.set(self, "_free", [each for each in self._free if each != number])
         transaction.put(self.numbered, number, part)
-        self._announce(part, None)
-        for level in range(len(part.pipelines)):
-            for elder in (each.pipelines[level] for each in elders):
-                transaction.repair(elder)
-                if len(elder.sample) and not elder.warm_up:
-                    self._give(part, level, elder.sample, collecting=False)
-                    break
+        self.calibrator.welcome(part, elders, reused)
         transaction.put(self.groups, group, self._with_room(versions, version) | {version: part})
         return part
 
+    def _is_idle(self, part: Part) -> bool:
+        """Whether a part is retired, or only holds a calibration for others."""
+        return part.number in self.retired or (part.version == NONE and not self._count(part, "predictions"))
+
     def _with_room(self, versions: dict[int, Part], newcomer: int) -> dict[int, Part]:
-        """Return a group's versions, less the one to drop if they are at the cap: the oldest, or a finished one."""
+        """Return a group's versions, less the one to drop if they are at the cap: a finished, retired or old one."""
         if not versions:
             return versions
         # A version that makes no predictions has no clock of its own to expire them by.
@@ -260,7 +222,9 @@ class Router(Stateful):
             if not rows["pending"][part.number]
             and any(is_left_behind(rows[part.number], rows[other.number]) for other in versions.values())
         ]
-        oldest = min(done or named, key=lambda part: self._count(part, "last_row"))
+        ended = [part for part in named if part.number in self.retired]
+        oldest = min(done or ended or named, key=lambda part: self._count(part, "last_row"))
+        self._unretire(oldest)
         self._ledger.drop_part(oldest.number, transaction.call)
         self._gate.start_part(oldest.number, transaction.call)
         self._backlog.notify(Notice("forget", (oldest.number,)))
@@ -273,11 +237,11 @@ class Router(Stateful):
         return {version: part for version, part in versions.items() if part is not oldest}
 
     def _build(self, number: int, group: int, version: int) -> Part:
-        pipelines = [Pipeline(recipe, setup, keeps_sample=version != NONE) for recipe, setup in self._plans]
+        pipelines = [Pipeline(recipe, setup) for recipe, setup in self._plans]
         return Part(number, group, version, pipelines)
 
     def _count(self, part: Part, name: str) -> int:
-        return int(self._ledger.parts.versions[name][part.number, 0])
+        return part.tally(self._ledger, name)
 
     def export(self) -> dict[str, Any]:
         parts = [
@@ -299,3 +263,11 @@ class Router(Stateful):
             self.groups.setdefault(part.group, {})[part.version] = part
             for pipeline, state in zip(part.pipelines, each["pipelines"], strict=True):
                 pipeline.restore(state | {"sample": Sample.restored(state["sample"])})
+
+
+def unknown_version(version: str | None, known: Sequence[str | None]) -> InputError:
+    names = [repr(name) for name in dict.fromkeys(reversed(known))]
+    others = f"the monitor has {', '.join(names[:10])}{', ...' * (len(names) > 10)}"
+    return InputError(
+        f"there is no version {version!r} to retire; {others if any(known) else 'no row has had a model_version'}"
+    )

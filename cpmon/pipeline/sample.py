@@ -23,9 +23,14 @@ MOST = 100_000
 """A default warm-up ends at this many labels, however few timestamps they have."""
 
 
+def ten_misses(alpha: float) -> int:
+    """Return how many labels hold about ten misses."""
+    return 10 * scores_needed(Fraction(repr(alpha))) + 10
+
+
 def usual_size(alpha: float) -> int:
-    """Return how many labels a default warm-up takes: enough for about ten misses."""
-    return min(max(USUAL, 10 * scores_needed(Fraction(repr(alpha))) + 10), MOST)
+    """Return how many labels a default warm-up takes."""
+    return min(max(USUAL, ten_misses(alpha)), MOST)
 
 
 class Quota(Stateful):

@@ -34,6 +34,10 @@ _BOOK = {
     **{"stride": "stride", "rows": "predictions", "labelled_row": "last_row"},
 }
 """The gate's fields, and their names in a sieve and in a ledger's book."""
+_NOTHING_HELD = {
+    "calibrator": {"recent": {}, "first_rows": {}, "refusals": {}, "drafts": {}},
+    "pieces": {"last": 0, "total": 0, "samples": {}},
+}
 
 
 def migrated(old: Tree) -> Tree:
@@ -63,7 +67,7 @@ def _flow(old: Tree, config: Tree) -> Tree:
     return {key: old[key] for key in ("layout", "schema", "forecasts")} | {
         "ledger": ledger,
         "gate": {"parts": gates},
-        "router": {"free": [], "dropped": gone, "retired": [], "parts": parts},
+        "router": {"free": [], "dropped": gone, "retired": [], "parts": parts} | _NOTHING_HELD,
         "watch": {"levels": levels, "incidents": {"listed": [], "opened": 0, "now": now}},
     }
 

@@ -21,6 +21,7 @@ import cpmon
 from clusters import cluster
 from cpmon.engine.window import Window
 from cpmon.monitor import runtime_of
+from cpmon.pipeline.calibrator import Calibrator
 from cpmon.replays.replayer import resumed
 from cpmon.replays.run import Run
 from cpmon.replays.schedule import Delay
@@ -50,6 +51,18 @@ def stored(tmp_path_factory):
         return folder
 
     return unpack
+
+
+@pytest.fixture(autouse=True)
+def first_versions_warm_up(monkeypatch):
+    """The release kept no calibration rows once unversioned traffic had used them, so a first version had none."""
+    welcome = Calibrator.welcome
+
+    def as_released(calibrator, part, elders, reused):
+        kept = [each for each in elders if each.version or not any(p.forecaster for p in each.pipelines)]
+        welcome(calibrator, part, kept, reused)
+
+    monkeypatch.setattr(Calibrator, "welcome", as_released)
 
 
 class Trial:
