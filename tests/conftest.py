@@ -52,3 +52,26 @@ def command():
         return subprocess.run(line, capture_output=True, text=True, check=False, **options)
 
     return run
+
+
+@pytest.fixture
+def reviewer(monkeypatch):
+    """Have each review keep an incident open while the monitor has an odd number of predictions, or is past 2100."""
+    from cpmon.flow import Flow
+
+    review = Flow.review
+
+    def judge(incidents, broken, clock):
+        incidents.now = clock if clock == clock else incidents.now
+        odd = [each["id"] for each in incidents.shown() if each["what"] == "Odd." and each["closed"] is None]
+        if broken and not odd:
+            incidents.open("data", "Odd.")
+        elif odd and not broken:
+            incidents.close(*odd)
+
+    def reviewed(flow, serves, clock):
+        review(flow, serves, clock)
+        broken = flow.ledger.predictions % 2 or clock > 4.2e9
+        flow._transaction.run(flow.watch, judge, flow.watch.incidents, broken, clock)
+
+    monkeypatch.setattr(Flow, "review", reviewed)

@@ -90,6 +90,7 @@ def _replay_arguments(given: dict[str, Any]) -> dict[str, Any]:
     """Turn the shared flags into arguments of `cpmon.replay`, where None stands for the default."""
     read, words = given.pop("read"), given["set"] or ()
     return given | {
+        "log": given["log"] or None,
         "id": given["id"] and ",".join(given["id"]),
         "reading": pairs(read, "--read"),
         "options": pairs([word for word in words if "=" in word], "--set") or None,
@@ -100,7 +101,9 @@ def _replay_arguments(given: dict[str, Any]) -> dict[str, Any]:
 def reads_log(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command a log and the shared flags. Its first argument gets them as those of `cpmon.replay`."""
     _, *own = inspect.signature(command).parameters.values()
-    log = Parameter("log", Parameter.POSITIONAL_OR_KEYWORD, annotation=_Log)
+    resumes = any(each.name == "state" for each in own)
+    default = None if resumes else Parameter.empty
+    log = Parameter("log", Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=_Log)
     flags = [
         Parameter(name, log.kind, default=None, annotation=Annotated[kind | None, flag(text, metavar)])
         for name, (kind, metavar, text) in _SHARED_FLAGS.items()

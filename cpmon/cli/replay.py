@@ -23,12 +23,22 @@ def replay(
         Path | None, flag("Write metrics for Prometheus's textfile collector.", "FILE")
     ] = None,
     fail_on_alarm: Annotated[
-        bool, typer.Option("--fail-on-alarm", help="Exit with 1 if the verdict is failing.")
+        bool,
+        typer.Option(
+            "--fail-on-alarm", help="Exit with 1 if an incident is open, or the verdict is failing."
+        ),
     ] = False,
     name: Annotated[str | None, flag("The monitor's name in the summary and the metrics.", "NAME")] = None,
     state: Annotated[
         Path | None, flag("Go on from the last run in this folder, and keep this one there.", "DIR")
     ] = None,
+    retire: Annotated[
+        list[str] | None, flag("With --state: end this model version after the run's rows.", "VERSION")
+    ] = None,
+    recalibrate: Annotated[
+        bool,
+        typer.Option("--recalibrate", help="With --state: end by calibrating on the latest labelled rows."),
+    ] = False,
     method: Annotated[str | None, flag("auto, which is the default, or a method to pin.", "NAME")] = None,
     detect: Annotated[
         bool, typer.Option("--detect", help="Name the regime under a pinned method too.")
@@ -43,15 +53,18 @@ def replay(
     from cpmon.replays import replay as run
 
     if out:
-        check_target(out, [*inputs["log"], *(inputs["labels"] or ()), *filter(None, [inputs["calibration"]])])
+        files = [*(inputs["log"] or ()), *(inputs["labels"] or ()), *filter(None, [inputs["calibration"]])]
+        check_target(out, files)
     # A flag that is not given leaves the setting at its default, or as the state folder has it.
     inputs |= {"name": name, "method": method, "detect": detect or None}
+    inputs |= {"retire": retire, "recalibrate": recalibrate}
     with terminal.progress() as progress:
         result = run(**inputs, state=state, out=out, keep_rows=False, progress=progress)
     if metrics_file:
         _write_metrics(result.monitor, metrics_file)
     present(result, as_json, report)
-    if fail_on_alarm and result.summary["verdict"] == "failing":
+    is_open = any(incident["closed"] is None for incident in result.summary["incidents"])
+    if fail_on_alarm and (is_open or result.summary["verdict"] == "failing"):
         raise typer.Exit(1)
 
 

@@ -87,12 +87,23 @@ class Client:
     def predict_one(self, row: Row) -> SimpleNamespace:
         return self.predict([row])[0]
 
-    def calibrate(self, rows: Any, timeout: float = 120) -> dict[str, Any]:
-        """Calibrate, after what was logged so far, and return the receipt. Raises `ServiceError`."""
-        deadline = time.monotonic() + timeout
-        if not self.flush(timeout):
-            raise ServiceError(f"rows that were logged earlier could not be sent in {timeout:g} s")
-        return self._outbox().link.ask("calibrate", array([*map(encode, listed(rows))]), deadline)
+    def calibrate(
+        self, rows: Any, timeout: float = 120, piece: tuple[int, int] | None = None
+    ) -> dict[str, Any]:
+        """Calibrate, after what was logged so far, and return the receipt. Raises `ServiceError`.
+
+        `piece` numbers the calls of one calibration, as in `Monitor.calibrate`.
+        """
+        query = "" if piece is None else f"?piece={quote('/'.join(map(str, piece)))}"
+        return self._after_flush(f"calibrate{query}", array([*map(encode, listed(rows))]), timeout)
+
+    def recalibrate(self, last: int | None = None, timeout: float = 120) -> dict[str, Any]:
+        """Calibrate on the latest labelled rows, and return `calibrated` and `too_few`. Raises `ServiceError`."""
+        return self._after_flush("recalibrate", encode({"last": last}), timeout)
+
+    def retire(self, version: Any, timeout: float = 120) -> None:
+        """End a model version, after what was logged so far. Raises `ServiceError`."""
+        self._after_flush("retire", encode({"version": version}), timeout)
 
     def status(self, timeout: float = 10) -> dict[str, Any]:
         """Return the monitor's summary. Raises `ServiceError`."""
@@ -110,6 +121,12 @@ class Client:
         """Send what can be sent in this time, and drop the rest. It is also called when Python exits."""
         atexit.unregister(self.close)
         self._outbox().close(timeout)
+
+    def _after_flush(self, route: str, body: bytes, timeout: float) -> dict[str, Any]:
+        deadline = time.monotonic() + timeout
+        if not self.flush(timeout):
+            raise ServiceError(f"rows that were logged earlier could not be sent in {timeout:g} s")
+        return self._outbox().link.ask(route, body, deadline)
 
     def _outbox(self) -> Outbox:
         """Return this process's outbox: threads, locks and sockets are of no use after a fork."""

@@ -30,7 +30,7 @@ class Replay:
 
 
 def replay(
-    log: Rows,
+    log: Rows | None = None,
     *,
     labels: Rows | None = None,
     calibration: Rows | None = None,
@@ -39,6 +39,8 @@ def replay(
     format: str | None = None,
     reading: dict[str, Any] | None = None,
     state: str | os.PathLike[str] | None = None,
+    retire: Any = None,
+    recalibrate: bool = False,
     out: str | os.PathLike[str] | None = None,
     keep_rows: bool = True,
     progress: Progress | None = None,
@@ -50,9 +52,11 @@ def replay(
     `warmup` rows calibrate, unless `calibration` is given. Each label is revealed after `label_delay`, a number of
     predictions or a duration, and not before its `label_timestamp`.
 
-    With a `state` folder the monitor goes on from the last run, and takes only rows that it has not seen. Result
-    rows are written to `out`; without `keep_rows`, a log in time order needs little memory, however long it is.
-    `progress` is told the rows done and their total, or 0 where that is not known.
+    With a `state` folder the monitor goes on from the last run, and takes only rows that it has not seen. After
+    them it can `retire` a version or a list of them, and `recalibrate`; such a run needs no log.
+
+    Result rows are written to `out`; without `keep_rows`, a log in time order needs little memory, however long
+    it is. `progress` is told the rows done and their total, or 0 where that is not known.
 
     >>> log = {"prediction": [0] * 21, "label": [*range(1, 20), 18, 19]}
     >>> replay(log, warmup=19, method="split").rows["covered"].to_list()
@@ -74,6 +78,8 @@ def replay(
                 label_delay=label_delay,
                 format=format,
                 reading=reading,
+                retire=retire,
+                recalibrate=recalibrate,
                 **settings,
             )
             with contextlib.suppress(OutOfOrder):

@@ -48,12 +48,20 @@ class Replayer:
         format: str | None = None,
         reading: dict[str, Any] | None = None,
         keep_labels: bool = False,
+        retire: Any = None,
+        recalibrate: bool = False,
         **settings: Any,
     ) -> None:
         if warmup is not None and not (isinstance(warmup, int | np.integer) and warmup >= 0):
             raise InputError(f"warmup must be a whole number of rows, 0 or more, but it is {warmup!r}")
         if warmup and calibration is not None:
             raise InputError("give either a warm-up or calibration rows, not both")
+        self._retire = [] if retire is None else retire if isinstance(retire, list | tuple) else [retire]
+        self._recalibrate, self._notes = recalibrate, list[str]()
+        if (self._retire or recalibrate) and not folder:
+            raise InputError(
+                "retire and recalibrate change a monitor that is kept; name its folder with --state"
+            )
         saved = folder and folder.saved
         if saved and label_delay is None:
             label_delay = saved["label_delay"]
@@ -78,7 +86,7 @@ class Replayer:
         run.expect_labels(() if labels is None else reader.labels(labels))
 
     def rows(
-        self, parts: Iterable[Rows], whole: bool = False, progress: Progress | None = None
+        self, parts: Iterable[Rows | None], whole: bool = False, progress: Progress | None = None
     ) -> Iterator[pl.DataFrame]:
         """Yield the result rows of a log whose parts are rows or paths.
 
@@ -98,7 +106,11 @@ class Replayer:
                 raise InputError("the log has no rows")
             self._check(frame)
             total = done + len(frame) if last else 0
-            rows = run.resume(frame, folder, advance) if folder else run.push(frame, last, advance)
+            rows = (
+                run.resume(frame, folder, advance, self._before_save)
+                if folder
+                else run.push(frame, last, advance)
+            )
             if last:
                 self._finish()
             yield rows
@@ -119,6 +131,7 @@ class Replayer:
         summary["best_case"] = layout.forecasts and self._at_once and not run.timed
         summary["warnings"] = [warning] if (warning := run.few_join()) else []
         notes = [*summary["notes"], *dict.fromkeys(note for each in self._readers for note in each.notes)]
+        notes += self._notes
         if self._usual and warmed:
             each = " of each group, at the most," if layout.config.by else ""
             notes.append(
@@ -136,8 +149,21 @@ class Replayer:
             notes.append(f"Left out: {shown}. Name features with --features.")
         return summary | {"notes": notes}
 
-    def _frames(self, part: Rows) -> Iterator[pl.DataFrame]:
+    def _before_save(self) -> None:
+        """Apply the controls. The review gives incidents their ids, which the next run must find in the folder."""
+        for version in self._retire:
+            self.runtime.retire(version)
+        if self._recalibrate:
+            # Labels that wait for the next run's first row are known now, unless their delay is only simulated.
+            for feeder in self._run.feeders.values() if self._at_once else ():
+                feeder.finish()
+            self._notes += self.runtime.recalibrate().notes()
+        self.runtime.review()
+
+    def _frames(self, part: Rows | None) -> Iterator[pl.DataFrame]:
         try:
+            if part is None:
+                raise EmptyLog("give a log; only a run that goes on from a --state folder can do without")
             yield from self._reader().predictions(part)
         except EmptyLog:
             if not (self._folder and self._folder.saved):

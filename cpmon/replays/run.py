@@ -90,7 +90,13 @@ class Run(Stateful):
         fields, ids = self._read(frame)
         return self._replay(*self._in_order(fields, ids), last, progress)
 
-    def resume(self, frame: pl.DataFrame, state: Folder, progress: Callable[[int], None]) -> pl.DataFrame:
+    def resume(
+        self,
+        frame: pl.DataFrame,
+        state: Folder,
+        progress: Callable[[int], None],
+        before_save: Callable[[], None],
+    ) -> pl.DataFrame:
         """Replay what the folder has not seen of a log, save the folder, and return the log's result rows."""
         fields, ids = self._read(frame)
         assert self.header is not None
@@ -124,6 +130,7 @@ class Run(Stateful):
         for group, _ in self._groups(fields):
             self._feeder(group).labels_follow = "labels" in self.examples
         rows = self._replay(fields[:, fresh], ids.filter(fresh), False, progress)
+        before_save()
         state.save(self.export(), np.concatenate([prints[new], label_prints[unseen]]), rows)
         self.labels.matched[:] = True
         if not new.all() and (earlier := state.results(prints[~new])) is not None:

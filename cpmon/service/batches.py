@@ -10,42 +10,69 @@ from typing import Any, Literal
 import polars as pl
 from pydantic_core import from_json, to_json
 
-from cpmon.config import Config
+from cpmon.config import Config, validated
 from cpmon.inputs.columns import Header
 from cpmon.inputs.tables import to_frame
 from cpmon.pipeline.answer_log import AnswerLog
 from cpmon.runtime import Runtime
 from cpmon.service.problems import Refusal
-from cpmon.service.settings import Limits
+from cpmon.service.settings import Limits, Table
 from cpmon.service.store import Entry
 from cpmon.state.journal_1 import ReleaseLog
 
 Kind = Literal["calibrate", "predict", "record", "labels"]
+"""The calls that take rows."""
+Control = Literal["retire", "recalibrate"]
+"""The calls that take an object of arguments."""
 Rows = pl.DataFrame | dict[str, Any]
-"""A frame, or a single row, for which a frame would cost more than the prediction."""
+"""A frame; a single row, for which a frame would cost more than the prediction; or a control's arguments."""
 
 MAX_NESTING = 200
 """The parser's own limit."""
 MAX_COLUMNS = 20_000
 MAX_KEY = 200
+PIECE = r"^[0-9]{1,9}/[0-9]{1,9}$"
 _BRACKETS_PER_ROW = 8
 _BYTES_PER_CELL = 4
 _ROW, _FRAME = "row 2", "arrow 2"
 """An entry's encoding also tells its format. A journal may begin with those of release 0.1.0: "row" and "arrow"."""
+_REVIEW = "review"
+
+
+class Retire(Table):
+    version: str | int | float | None
+
+
+class Recalibrate(Table):
+    last: int | None = None
+
+
+ARGUMENTS: dict[str, type[Table]] = {"retire": Retire, "recalibrate": Recalibrate}
+
+
+def now() -> float:
+    """Return the service's clock."""
+    return time.time()
 
 
 @dataclass(frozen=True)
 class Batch:
     """Rows for one monitor. They are stored together with `key` and `positions`, or not at all."""
 
-    kind: Kind
+    kind: Kind | Control
     rows: pl.DataFrame | bytes
-    """A frame, or a JSON array that is parsed in the monitor's turn."""
+    """A frame, or JSON that is parsed in the monitor's turn."""
     key: str | None = None
     """A batch that repeats a recent key gets the first one's reply, and is not applied."""
     positions: Mapping[str, bytes | None] = field(default_factory=dict)
     """How far each named source has read, for `Store.positions`. None forgets a name."""
-    arrived: float = field(default_factory=time.time)
+    arrived: float = field(default_factory=now)
+    piece: str = ""
+    """Which piece of a calibration it is, as in `2/3`."""
+
+    @property
+    def call(self) -> str:
+        return f"{self.kind} {self.piece}".strip()
 
     @property
     def size(self) -> int:
@@ -60,10 +87,17 @@ def parse(batch: Batch, limits: Limits) -> Rows:
         raise _too_much(f"the body has more objects and arrays than {limits.rows:,} rows need", "rows")
     try:
         # Unlike strict parsers, this takes the NaN and Infinity that Python's json module writes.
-        rows = from_json(body, cache_strings="keys")
+        rows = from_json(b"{}" if batch.kind in ARGUMENTS and not body else body, cache_strings="keys")
     except ValueError as error:
         detail = f"the body is not JSON in UTF-8, nested at most {MAX_NESTING} deep: {error}"
         raise Refusal(HTTPStatus.BAD_REQUEST, detail) from None
+    if batch.kind in ARGUMENTS:
+        if not isinstance(rows, dict):
+            detail = (
+                f"the body must be an object, with the key {', '.join(ARGUMENTS[batch.kind].model_fields)}"
+            )
+            raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, detail)
+        return dict(validated(ARGUMENTS[batch.kind], rows))
     if not isinstance(rows, list) or not set(map(type, rows)) <= {dict}:
         detail = 'the body must be an array of objects, even for one row: [{"id": "a", "prediction": 3.2}]'
         raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, detail)
@@ -88,12 +122,17 @@ def _too_much(what: str, limit: str) -> Refusal:
 def apply(runtime: Runtime, batch: Batch, rows: Rows) -> tuple[bytes, Entry]:
     """Make the call, and return its reply as JSON and its entry for the journal."""
     runtime.clock, runtime.answer_log = batch.arrived, (answers := AnswerLog())
-    reply = _json(_call(runtime, batch.kind, rows))
+    reply = _json(_call(runtime, batch.call, rows))
     if isinstance(rows, dict):
         encoding, body = _ROW, to_json(rows, inf_nan_mode="constants")
     else:
         encoding, body = _FRAME, rows.write_ipc_stream(None).getvalue()
-    return reply, Entry(batch.kind, batch.arrived, encoding, body, answers.recorded())
+    return reply, Entry(batch.call, batch.arrived, encoding, body, answers.recorded())
+
+
+def review(clock: float) -> Entry:
+    """Return the entry for a summary that has opened or closed an incident."""
+    return Entry(_REVIEW, clock, _ROW, b"{}", b"")
 
 
 def repeat(runtime: Runtime, entry: Entry) -> None:
@@ -118,7 +157,14 @@ def _json(reply: pl.DataFrame | dict[str, Any]) -> bytes:
     return to_json(reply, inf_nan_mode="strings")
 
 
-def _call(runtime: Runtime, kind: str, rows: Rows) -> pl.DataFrame | dict[str, Any]:
+def _call(runtime: Runtime, call: str, rows: Rows) -> pl.DataFrame | dict[str, Any]:
+    kind, _, piece = call.partition(" ")
+    if isinstance(rows, dict) and kind in (*ARGUMENTS, _REVIEW):
+        result = getattr(runtime, kind)(**rows)
+        return {} if result is None else dict(result._asdict())
+    if piece:
+        number, total = map(int, piece.split("/"))
+        return runtime.calibrate([rows] if isinstance(rows, dict) else rows, (number, total))._asdict()
     if kind != "predict":
         take = {"calibrate": runtime.calibrate, "record": runtime.record, "labels": runtime.observe}[kind]
         return take([rows] if isinstance(rows, dict) else rows)._asdict()

@@ -3,7 +3,7 @@
 from importlib.metadata import version
 from typing import Any
 
-from cpmon.service.batches import MAX_KEY
+from cpmon.service.batches import MAX_KEY, PIECE
 from cpmon.service.settings import MAX_NAME
 
 Schema = dict[str, Any]
@@ -32,6 +32,7 @@ _VERDICT = {"enum": ["ok", "at_risk", "failing", "unknown"]}
 _ID = _either("string", "integer", "null", about="Joins a label to its prediction.")
 _LABEL = _either("number", "string", "boolean", "null", about="The outcome; null if it is not known yet.")
 _TIME = _either("string", "number", "null", about="ISO 8601, or time since 1970.")
+_PART = {"group": _either("string", "null"), "model_version": _either("string", "null"), "rows": _COUNT}
 
 SCHEMAS = {
     "Row": _record(
@@ -55,6 +56,15 @@ SCHEMAS = {
             "rejected": _COUNT,
             "reasons": {"type": "object", "additionalProperties": _COUNT},
         }
+    ),
+    "Retire": _record(
+        {"version": _either("string", "number", "null", about="Null for the rows that name no version.")}
+    ),
+    "Recalibrate": _record(
+        {}, last=_either("integer", "null", about="Use only so many of the latest rows.") | {"minimum": 1}
+    ),
+    "Recalibration": _record(
+        {"calibrated": _array(_record(_PART)), "too_few": _array(_record(_PART | {"needed": _COUNT}))}
     ),
     "Result": _record(
         {
@@ -92,7 +102,7 @@ _PROBLEMS = {
     409: "The service has as many monitors as it may.",
     413: "The body is past a limit.",
     415: "The body is not marked as JSON.",
-    422: "The rows or the name have the wrong shape. Nothing was changed.",
+    422: "The rows, the arguments or the name are wrong. Nothing was changed.",
     500: "A plugin failed. Nothing was changed.",
     503: "The disk is full, or too much is waiting. Nothing was changed; send again.",
 }
@@ -109,6 +119,13 @@ _KEY = {
     "description": "A request that repeats a recent key gets the first one's answer, and is not applied.",
     "schema": _TEXT | {"maxLength": MAX_KEY},
 }
+_PIECE = {
+    "name": "piece",
+    "in": "query",
+    "description": "Numbers the requests of one calibration, from 1/3 to 3/3. It takes effect with the last.",
+    "schema": _TEXT | {"pattern": PIECE},
+    "example": "1/1",
+}
 
 
 def _operation(
@@ -123,11 +140,16 @@ def _operation(
     return {"operationId": name, "summary": summary, "responses": responses}
 
 
-def _ingest(kind: str, summary: str, row: str, example: Schema, answer: Schema) -> Schema:
-    content = {"application/json": {"schema": _array(_named(row)), "example": [example]}}
+def _post(kind: str, summary: str, body: Schema, example: Any, answer: Schema, *more: Schema) -> Schema:
+    content = {"application/json": {"schema": body, "example": example}}
     post = _operation(kind, summary, answer, *_PROBLEMS)
-    post |= {"parameters": [_NAME, _KEY], "requestBody": {"required": True, "content": content}}
+    request = {"required": kind != "recalibrate", "content": content}
+    post |= {"parameters": [_NAME, _KEY, *more], "requestBody": request}
     return {f"/v1/monitors/{{name}}/{kind}": {"post": post}}
+
+
+def _ingest(kind: str, summary: str, row: str, example: Schema, answer: Schema, *more: Schema) -> Schema:
+    return _post(kind, summary, _array(_named(row)), [example], answer, *more)
 
 
 def document() -> Schema:
@@ -138,10 +160,18 @@ def document() -> Schema:
     sink = _operation("sink", "Store a logger's event for a source.", _record({}), 404, 408, 413, 503)
     event: Schema = {"content": {"application/json": {"schema": {}}}}
     paths = {
-        **_ingest("calibrate", "Calibrate on labelled rows.", "Row", row | {"label": 29}, receipt),
+        **_ingest("calibrate", "Calibrate on labelled rows.", "Row", row | {"label": 29}, receipt, _PIECE),
         **_ingest("predict", "Return each row's interval or set.", "Row", row, results),
         **_ingest("record", "Log predictions without taking their sets.", "Row", row, receipt),
         **_ingest("labels", "Take labels, by id.", "Label", {"id": "a", "label": 35}, receipt),
+        **_post("retire", "End a model version.", _named("Retire"), {"version": "v2"}, _record({})),
+        **_post(
+            "recalibrate",
+            "Calibrate on the latest labelled rows.",
+            _named("Recalibrate"),
+            {},
+            _named("Recalibration"),
+        ),
         "/v1/monitors/{name}": {
             "parameters": [_NAME],
             "get": _operation("summary", "Return a monitor's summary.", _named("Summary"), 404),

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from cpmon.errors import CpmonError, InputError, Result
 from cpmon.monitor import Monitor
-from cpmon.service.batches import Batch
+from cpmon.service.batches import ARGUMENTS, Batch
 from cpmon.service.problems import Refusal, StateError, Unavailable
 from cpmon.service.settings import Settings, check_name
 from cpmon.service.store import Saved, Store, log
@@ -55,7 +55,8 @@ class Registry:
         with self._lock:
             if self._closing.is_set():
                 raise Unavailable("the service is stopping")
-            worker = self._workers.get(name) or self._create(name)
+            find = self._find if batch.kind in ARGUMENTS else self._create
+            worker = self._workers.get(name) or find(name)
             return worker.submit(batch, self._pool)
 
     def summary(self, name: str) -> dict[str, Any]:

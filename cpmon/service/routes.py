@@ -1,6 +1,7 @@
 """The HTTP routes. `openapi` describes them."""
 
 import asyncio
+import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,7 @@ from starlette.routing import Route
 from cpmon.errors import CpmonError, InputError
 from cpmon.report import pages, series
 from cpmon.service import auth, openapi
-from cpmon.service.batches import MAX_KEY, Batch, Kind
+from cpmon.service.batches import MAX_KEY, PIECE, Batch, Control, Kind
 from cpmon.service.problems import Refusal
 from cpmon.service.registry import Registry
 from cpmon.service.sources.runner import Sources
@@ -55,7 +56,7 @@ class Routes:
         routes = [
             *(
                 self._route(f"{monitor}/{kind}", kind, partial(self._ingest, kind), "POST")
-                for kind in get_args(Kind)
+                for kind in (*get_args(Kind), *get_args(Control))
             ),
             self._route("/v1/sources/{name}", "sink", self._sink, "POST"),
             self._route(monitor, "monitor", self._monitor, "GET", "DELETE"),
@@ -92,7 +93,7 @@ class Routes:
 
         return Route(path, endpoint, methods=list(methods))
 
-    async def _ingest(self, kind: Kind, request: Request) -> Response:
+    async def _ingest(self, kind: Kind | Control, request: Request) -> Response:
         media = request.headers.get("content-type", "application/json").partition(";")[0].strip().lower()
         if media != "application/json" or request.headers.get("content-encoding", "identity") != "identity":
             detail = "send uncompressed JSON, with the header 'Content-Type: application/json'"
@@ -100,7 +101,12 @@ class Routes:
         key = request.headers.get("idempotency-key") or None
         if key and len(key) > MAX_KEY:
             raise Refusal(HTTPStatus.BAD_REQUEST, f"an Idempotency-Key has at most {MAX_KEY} characters")
-        batch = Batch(kind, await read_body(request, self._registry.settings.limits.body_bytes), key)
+        piece = request.query_params.get("piece")
+        if piece is not None and not (kind == "calibrate" and re.fullmatch(PIECE, piece)):
+            detail = "only calibrate takes a piece: its number and how many there are, as in ?piece=2/3"
+            raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, detail)
+        body = await read_body(request, self._registry.settings.limits.body_bytes)
+        batch = Batch(kind, body, key, piece=piece or "")
         reply = await asyncio.wrap_future(self._registry.submit(request.path_params["name"], batch))
         return Response(reply, media_type="application/json")
 

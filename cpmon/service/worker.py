@@ -2,8 +2,11 @@
 
 Batches wait in a queue and are applied in turns, each of which ends in one transaction. Nobody hears of a
 batch, by reply or by summary, before it is on disk. If it cannot get there, the monitor is read back.
+
+A summary may open or close incidents. One that does is journalled too, so that their ids outlast a crash.
 """
 
+import contextlib
 import math
 import threading
 import time
@@ -32,6 +35,8 @@ FRESH = 0.1
 """Seconds by which the summary of a monitor that is never idle may trail the start of its turn."""
 FEW_PARTS = 32
 """With more parts a summary costs more than a request, so a turn makes one only if a reader had to go without."""
+REVIEW, REVIEW_OF_MANY = 1.0, 60.0
+"""Seconds after which a summary is made anew for a reader although no rows have come: with few parts, and with more."""
 IDLE = 1.0
 """Seconds without a turn after which a monitor frees its working memory."""
 JOURNAL_SPEED = 32 * 2**20
@@ -56,7 +61,11 @@ class Worker:
         self._complaint, self._wanted = "", False
         self._rests_at = math.inf
         self._monitor: Runtime | None = None
-        self._summary, self._summarised, self._stale = self._whole().summary(), time.monotonic(), False
+        # The store cannot be written yet, so the first reader's summary makes the first review.
+        self._summary = self._whole().summary(review=False)
+        self._summarised, self._reviewed, self._stale = time.monotonic(), -math.inf, False
+        self._journalled = _incidents(self._summary)
+        """The incidents that replaying the journal would give."""
 
     def submit(self, batch: Batch, pool: Executor) -> Future[bytes]:
         """Queue a batch. The future has its reply as JSON once it is durable."""
@@ -73,6 +82,8 @@ class Worker:
 
     def summary(self, patience: float) -> dict[str, Any]:
         """Return the summary, from before the present turn if that goes on for `patience` seconds."""
+        if abs(batches.now() - self._reviewed) > (REVIEW if self._is_cheap() else REVIEW_OF_MANY):
+            self._stale = True
         self._wanted = self._stale
         if self._stale and self._lock.acquire(timeout=patience):
             try:
@@ -84,7 +95,10 @@ class Worker:
     def look(self, reader: Callable[[Monitor], Result]) -> Result:
         """Let `reader` look at the monitor between two turns."""
         with self._lock:
-            return reader(monitor_of(self._whole()))
+            # The reader may ask for a summary of its own, which then finds nothing new.
+            monitor, self._stale = self._whole(), True
+            self._summarise()
+            return reader(monitor_of(monitor))
 
     def snapshot(self) -> None:
         """Replace the journal with a snapshot. Turns go on while the disk takes it. One caller at a time."""
@@ -124,7 +138,7 @@ class Worker:
             if self.saved:
                 self._store.delete(self.saved)
             self.saved, self._monitor, self.debt = None, None, 0.0
-            self._summary = self._whole().summary()
+            self._summary, self._journalled = self._whole().summary(), []
 
     def _whole(self) -> Runtime:
         """Return the monitor, reading it from the store if there is none that agrees with it."""
@@ -142,13 +156,30 @@ class Worker:
             self._monitor, self.debt = monitor, debt
         return self._monitor
 
+    def _is_cheap(self) -> bool:
+        flow = (monitor := self._monitor) and monitor.flow
+        return not flow or len(flow.router.numbered) <= FEW_PARTS
+
     def _summarise(self) -> None:
-        if self._stale and self._monitor:
+        if self._stale and (monitor := self._monitor):
+            monitor.clock = clock = batches.now()
             try:
-                self._summary = self._monitor.summary()
+                start, summary = time.thread_time(), monitor.summary()
+                self._journal_review(summary, batches.review(clock), start)
+                self._summary = summary
             except Exception as error:
                 self._complain(error)
-            self._summarised, self._stale, self._wanted = time.monotonic(), False, False
+            self._summarised, self._reviewed = time.monotonic(), clock
+            self._stale = self._wanted = False
+
+    def _journal_review(self, summary: dict[str, Any], entry: Entry, start: float) -> None:
+        """If the disk is full the incidents are shown all the same, and the next summary tries again."""
+        if self.saved and (incidents := _incidents(summary)) != self._journalled:
+            with contextlib.suppress(Unavailable):
+                self._store.probe(0)
+                self._store.commit(self.saved, [entry], {}, {})
+                self._journalled = incidents
+                self.debt += _debt(start, entry)
 
     def _take_turn(self, pool: Executor) -> None:
         turn, size = [], 0
@@ -161,10 +192,8 @@ class Worker:
             self._backlog -= size
 
         with self._lock:
-            flow = self._monitor and self._monitor.flow
-            cheap = not flow or len(flow.router.numbered) <= FEW_PARTS
             if size >= TURN_BYTES or (
-                (cheap or self._wanted) and time.monotonic() - self._summarised > FRESH
+                (self._is_cheap() or self._wanted) and time.monotonic() - self._summarised > FRESH
             ):
                 self._summarise()
             try:
@@ -254,10 +283,14 @@ class Worker:
             log.warning("Monitor %r refused a call: %r", self.name, complaint, exc_info=fault and error)
 
 
+def _incidents(summary: dict[str, Any]) -> list[tuple[int, str | None]]:
+    return [(each["id"], each["closed"]) for each in summary["incidents"]]
+
+
 def _debt(start: float, entry: Entry) -> float:
     return time.thread_time() - start + (len(entry.rows) + len(entry.answers)) / JOURNAL_SPEED
 
 
 def _fingerprint(batch: Batch) -> int:
     rows = batch.rows if isinstance(batch.rows, bytes) else batch.rows.write_json().encode()
-    return zlib.crc32(rows, zlib.crc32(batch.kind.encode()))
+    return zlib.crc32(rows, zlib.crc32(batch.call.encode()))

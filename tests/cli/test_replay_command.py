@@ -167,3 +167,54 @@ def test_a_frozen_baseline_fails_on_the_bike_log_where_auto_holds(cli, shared):
     methods = summary(cli, shared / "data" / "logs" / "bike_hourly.parquet", "--warmup", 1000)["methods"]
     assert methods["baseline"]["coverage"] == pytest.approx(0.60, abs=0.02)
     assert methods["auto"]["coverage"] >= 0.89
+
+
+def test_retire_and_recalibrate_change_the_state_with_or_without_a_log(cli):
+    versions = FRAME.with_columns(model_version=pl.when(pl.int_range(pl.len()) % 2 == 0).then(1).otherwise(2))
+    first = ["--state", "s", "--method", "split", "--calibration", written(FRAME[:300], "held.csv")]
+    summary(cli, written(versions[300:]), *first, "--retire", 2)
+    notes = summary(cli, "--state", "s", "--recalibrate")["notes"]
+    assert "Recalibrated on 600 labelled rows for 1." in notes
+    parts = summary(cli, "--state", "s")["parts"]
+    assert [(part["model_version"], part["calibration"]) for part in parts] == [("1", 600), ("2", 300)]
+
+    before = Path("s/state.npz").read_bytes()
+    for words, reason in (
+        (["--state", "s", "--recalibrate", "--retire", 3], "no version '3'"),
+        ([written(FRAME), "--recalibrate"], "--state"),
+        (["--state", "other"], "give a log"),
+        ([], "give a log"),
+    ):
+        done = cli("replay", *words)
+        assert (done.code, reason in done.err) == (2, True), done.err
+    assert Path("s/state.npz").read_bytes() == before
+
+
+@pytest.mark.parametrize(("delay", "used"), [(None, 600), ("12h", 300)])
+def test_recalibrating_takes_the_last_batch_unless_its_labels_are_said_to_be_late(tmp_path, delay, used):
+    days = FRAME[:600].with_columns(timestamp=1.7e9 + 86_400 * (pl.int_range(600) // 300))
+    done = cpmon.replay(days, calibration=FRAME[600:800], label_delay=delay, state=tmp_path, recalibrate=True)
+    assert (done.summary["calibration"], done.summary["labelled"]) == (used, 600)
+
+
+def test_served_is_a_flag_that_a_later_run_keeps_or_changes(cli):
+    summary(cli, written(FRAME), "--state", "s", "--served", "auto")
+    assert cpmon.replay(state="s").monitor.config.served == "auto"
+    assert cpmon.replay(state="s", served="baseline").monitor.config.served == "baseline"
+    assert "must be 'auto', 'baseline' or 'logged'" in cli("replay", "--state", "s", "--served", "aci").err
+
+
+@pytest.mark.usefixtures("reviewer")
+def test_any_open_incident_fails_the_job_and_keeps_its_id_in_the_next_run(cli):
+    def run(day, count):
+        rows = pl.DataFrame({"id": range(100 * day, 100 * day + count), "timestamp": 1.7e9 + 86_400 * day})
+        done = cli("replay", written(rows.with_columns(lower=0, upper=1, label=1)), *flags)
+        return done.code, [
+            (x["id"], x["raised"]) for x in json.loads(done.out)["incidents"] if x["what"] == "Odd."
+        ]
+
+    flags = "--state", "s", "--fail-on-alarm", "--json"
+    code, first = run(0, 1)
+    assert (code, len(first)) == (1, 1)
+    assert run(1, 2) == (1, first)
+    assert run(2, 1) == (0, first)

@@ -25,6 +25,7 @@ from cpmon.pipeline.calibrator import Calibrator
 from cpmon.replays.replayer import resumed
 from cpmon.replays.run import Run
 from cpmon.replays.schedule import Delay
+from cpmon.service import batches
 from cpmon.service.registry import Registry
 from cpmon.service.settings import Settings
 from cpmon.state import archive, journal_1
@@ -63,6 +64,11 @@ def first_versions_warm_up(monkeypatch):
         welcome(calibrator, part, kept, reused)
 
     monkeypatch.setattr(Calibrator, "welcome", as_released)
+
+
+@pytest.fixture(autouse=True)
+def clock_of_the_release(monkeypatch):
+    monkeypatch.setattr(batches, "now", lambda: steps.START)
 
 
 class Trial:
