@@ -123,6 +123,8 @@ class Calls(Stateful):
         flow = self.started
         if len(events) > flow.room:
             flow.make_room(len(events))
+        if self.answer_log:
+            self.answer_log.prepare(flow.ledger)
         answered, notable = flow.enter(events, self.clock)
         self._after_entering(events, answered, notable)
         records, outcomes = flow.admitted.records[:answered], flow.admitted.outcomes[: len(events)]
@@ -131,6 +133,8 @@ class Calls(Stateful):
     def _enter_queue(self, flow: Flow, *more: list[float]) -> None:
         """Enter the waiting labels, and then these events."""
         events = flow.queue.empty(self._transaction, more)
+        if self.answer_log:
+            self.answer_log.prepare(flow.ledger)
         answered, notable = flow.enter(events, self.clock)
         calibrator = flow.router.calibrator
         if notable or calibrator.started or calibrator.refused or self.answer_log:

@@ -1,18 +1,18 @@
-"""The compiled rules by which events are checked, recognised as repeats and joined by id."""
+"""The compiled rules by which events are set aside, recognised as repeats, or joined by id."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpmon.engine import lanes, pairing
 from cpmon.engine.events import (
-    FAULT,
     GROUP,
     KEY,
     KIND,
+    KNOWN_AT,
     LABEL,
     LABEL_PROPENSITY,
     LABEL_TIME,
-    LONE_LABEL,
     NO_ROOM,
     OWN_LABEL,
     PREDICTION,
@@ -21,8 +21,8 @@ from cpmon.engine.events import (
     VERSION,
     Outcome,
 )
-from cpmon.engine.jit import Array, Floats, Ints, inline, kernel, scan
-from cpmon.engine.keys import digest
+from cpmon.engine.inspection import content_of, fault_of
+from cpmon.engine.jit import Array, Floats, Ints, inline, scan
 from cpmon.engine.records import (
     ANONYMOUS,
     ANY_GROUP,
@@ -32,9 +32,7 @@ from cpmon.engine.records import (
     NONE,
     Tables,
     advance,
-    enter,
     find,
-    is_remembered,
     link,
     part_of,
     release,
@@ -42,8 +40,6 @@ from cpmon.engine.records import (
 )
 from cpmon.engine.tables import edit
 
-LOWEST, HIGHEST, OPTIONAL, GIVEN = range(4)
-"""A field's limits: its range, whether it may be null, and whether a repeat must have the same value."""
 LARGEST_FEATURE = 1e30
 """A feature beyond this counts as null."""
 SMALLEST_PROPENSITY = 1e-30
@@ -51,9 +47,8 @@ _OUT_OF_USE = 1000
 """A version can make way for a new one once its group has made so many predictions without it."""
 _STOP = -1
 # numba takes plain numbers as constants, and looks enums up at run time.
-ISSUED, JOINED, WAITING, REPEATED, SKIPPED, UNKNOWN_CLASS, TOO_LATE, OTHER_CONTENT, OTHER_LABEL, BAD_FIELD = (
-    map(int, Outcome)
-)
+ISSUED, JOINED, WAITING, REPEATED, SKIPPED, UNKNOWN_CLASS, TOO_LATE = map(int, list(Outcome)[:7])
+OTHER_CONTENT, OTHER_LABEL, AMBIGUOUS, BAD_FIELD = map(int, list(Outcome)[7:])
 
 ENTRY = np.dtype(
     [
@@ -79,40 +74,6 @@ class Admitted(NamedTuple):
 
 
 @scan
-def _fault(events: Floats, i: int, limits: Floats) -> int:
-    """Return an unacceptable field of an event, or 0."""
-    if events[i, FAULT]:
-        return int(events[i, FAULT])
-    lone, first = events[i, KIND] == LONE_LABEL, events.shape[1]
-    # With no early exit and unsigned indices, the loop is vectorised.
-    for field in range(np.uint64(LABEL), np.uint64(VALUES if lone else events.shape[1])):
-        value = events[i, field]
-        fine = (limits[LOWEST, field] <= value) & (value <= limits[HIGHEST, field])
-        fine |= (limits[OPTIONAL, field] > 0) & np.isnan(value)
-        first = min(first, events.shape[1] if fine else np.int64(field))
-    if first < events.shape[1]:
-        return int(first)
-    return KEY if lone and np.isnan(events[i, KEY]) else 0
-
-
-@scan
-def _content(events: Floats, i: int, limits: Floats) -> np.uint32:
-    content = np.uint64(0)
-    for field in range(np.uint64(VALUES), np.uint64(events.shape[1])):
-        content += digest(events[i, field] if limits[GIVEN, field] else np.nan, field)
-    return np.uint32(content)
-
-
-@kernel
-def inspect(events: Floats, limits: Floats) -> tuple[Ints, Ints]:
-    """Return each row's unacceptable field, or 0, and a digest of its values. Nothing is entered."""
-    faults, contents = np.empty(len(events), np.int64), np.empty(len(events), np.int64)
-    for i in range(len(events)):
-        faults[i], contents[i] = _fault(events, i, limits), _content(events, i, limits)
-    return faults, contents
-
-
-@scan
 def _code(field: float) -> int:
     return int(field) if field > 0 else NONE
 
@@ -124,7 +85,7 @@ def _write(entry: Any, slot: int, part: int, label: float, arrived: float, prope
 
 
 @inline
-def _new_record(tables: Tables, events: Floats, i: int, group: int) -> int:
+def _new_record(tables: Tables, events: Floats, i: int, group: int, slot: int) -> int:
     """Hand out a record for event i, and enter it in the indexes if it has an id."""
     counters = tables.counters[0, 0]
     found = counters["records"]
@@ -132,11 +93,11 @@ def _new_record(tables: Tables, events: Floats, i: int, group: int) -> int:
     record = tables.records[found]
     record["first"], record["second"], record["group"] = events[i, KEY], events[i, KEY + 1], group
     record["version"], record["label"], record["propensity"] = _code(events[i, VERSION]), np.nan, np.nan
-    record["slot"], record["content"], record["closed"], record["earlier"] = NO_SLOT, 0, ANONYMOUS, NONE
+    record["slot"], record["content"], record["closed"], record["earlier"] = slot, 0, ANONYMOUS, NONE
+    record["time"] = events[i, TIME]
     if not np.isnan(events[i, KEY]):
-        record["closed"], record["earlier"] = 0, enter(tables.by_group, tables.records, found, True)
-        if tables.rules[0]["grouped"]:
-            tables.same_key[found] = enter(tables.by_key, tables.records, found, False)
+        record["closed"] = 0
+        lanes.add(tables, found)
     return int(found)
 
 
@@ -154,16 +115,15 @@ def _has_room(groups: Array, parts: Array, group: int, most: int) -> bool:
 
 
 @scan
-def _search(counters: Any, records: Array, found: int, version: int) -> tuple[int, int]:
-    """Among the records of one key and group, return this version's prediction and one that knows the label."""
-    own = labelled = NONE
-    while found != NONE:
-        record = records[found]
-        if is_remembered(counters, record):
-            own = found if record["slot"] != NO_SLOT and record["version"] == version else own
-            labelled = labelled if np.isnan(record["label"]) else found
-        found = record["earlier"]
-    return own, labelled
+def _heads(tables: Tables, events: Floats, i: int, group: int) -> int:
+    """Return the first of the lanes that the id of event i has in a group."""
+    return find(tables.by_group, tables.records, events[i, KEY], events[i, KEY + 1], group, True)[0]
+
+
+@scan
+def _time(tables: Tables, time: float) -> float:
+    """Return a time that tells the predictions of an id apart."""
+    return np.nan if tables.rules[0]["ids_come_once"] else time
 
 
 @inline
@@ -176,16 +136,21 @@ def _predict(
     number = part_of(tables.groups, tables.parts, group, version)
     named, labelled, content = not np.isnan(first), NONE, np.uint32(0)
     if named:
-        newest = find(tables.by_group, records, first, events[i, KEY + 1], group, True)[0]
-        own, labelled = _search(counters, records, newest, version)
-        content = _content(events, i, tables.limits)
-        if own != NONE:
-            return (
-                (REPEATED, own, made) if records[own]["content"] == content else (OTHER_CONTENT, NONE, made)
-            )
+        ways, heads, when = (
+            lanes.lanes_of(tables),
+            _heads(tables, events, i, group),
+            _time(tables, events[i, TIME]),
+        )
+        content, own, is_first = content_of(events, i, tables.limits), NONE, True
+        if heads != NONE:
+            own = lanes.head_of(records, heads, False, version)
+            found = pairing.first_of(ways, own, when)
+            if found != NONE:
+                same = records[found]["content"] == content
+                return (REPEATED, found, made) if same else (OTHER_CONTENT, NONE, made)
+            labelled, is_first = pairing.label_for(ways, heads, own, when, True)
         if labelled == NONE and rules["grouped"]:
-            newest = find(tables.by_group, records, first, events[i, KEY + 1], ANY_GROUP, True)[0]
-            labelled = _search(counters, records, newest, version)[1]
+            labelled = pairing.label_for(ways, _heads(tables, events, i, ANY_GROUP), own, when, is_first)[0]
     if (
         number == NO_PART
         and version != NONE
@@ -196,9 +161,10 @@ def _predict(
         return _STOP, NONE, made
 
     part, totals = edit(tables.parts, number, call), edit(tables.groups, group, call)
-    found, slot, time = _new_record(tables, events, i, group), counters["slots"], events[i, TIME]
+    slot, time = counters["slots"], events[i, TIME]
+    found = _new_record(tables, events, i, group, slot)
     record, kept, propensity = records[found], slots[slot], events[i, LABEL_PROPENSITY]
-    record["slot"], record["content"] = slot, content
+    record["content"] = content
     kept["record"], kept["row"], kept["time"], kept["part"] = found, part["predictions"], time, NO_PART
     kept["stamp"] = clock if np.isnan(time) or time > clock else time
     kept["propensity"] = propensity if propensity >= SMALLEST_PROPENSITY else np.nan
@@ -222,6 +188,7 @@ def _predict(
     if labelled != NONE:
         known = records[labelled]
         if known["closed"] == 0:
+            counters["naming"] += known["time"] == time
             release(counters, edit(tables.groups, max(known["group"], NONE), call), known)
         settle(counters, part, record, known["label"])
         record["propensity"] = known["propensity"]
@@ -238,62 +205,123 @@ def _again(record: Any, label: float) -> int:
     return TOO_LATE if np.isnan(record["label"]) else REPEATED if record["label"] == label else OTHER_LABEL
 
 
+@scan
+def _propensity(events: Floats, i: int) -> float:
+    return events[i, LABEL_PROPENSITY] if events[i, LABEL_PROPENSITY] >= SMALLEST_PROPENSITY else np.nan
+
+
+@scan
+def _join(tables: Tables, events: Floats, i: int, call: int, found: int, entry: Any) -> None:
+    """Give the label of event i to a prediction that has none."""
+    record, label, propensity = tables.records[found], events[i, LABEL], _propensity(events, i)
+    kept = tables.slots[record["slot"]]
+    record["label"], record["propensity"] = label, propensity
+    if record["closed"] == 0:
+        settle(tables.counters[0, 0], edit(tables.parts, kept["part"], call), record, label)
+    given = kept["propensity"] if np.isnan(propensity) else propensity
+    _write(entry, record["slot"], kept["part"], label, events[i, LABEL_TIME], given)
+
+
+@scan
+def _label_in(
+    tables: Tables, events: Floats, i: int, call: int, heads: int, entries: Array, made: int
+) -> tuple[int, int, int]:
+    """As `_label`, among the lanes of one group. A label that has no prediction there is `WAITING`."""
+    ways, records, name = lanes.lanes_of(tables), tables.records, _time(tables, events[i, TIME])
+    own, found, lane = events[i, KIND] == OWN_LABEL, NONE, NONE
+    if own:
+        lane = lanes.head_of(records, heads, False, _code(events[i, VERSION]))
+        found = pairing.first_of(ways, lane, name)
+    if found == NONE:
+        known_at = name if own else np.fmin(np.fmin(name, events[i, LABEL_TIME]), events[i, KNOWN_AT])
+        outcome, found, lane = pairing.prediction_for(ways, heads, name, _time(tables, known_at))
+        if outcome != JOINED:
+            return outcome, NONE, made
+    elif records[found]["content"] != content_of(events, i, tables.limits):
+        return SKIPPED, NONE, made
+    elif records[found]["time"] > name and records[found]["closed"] == 0:
+        return AMBIGUOUS, NONE, made
+
+    time, labelled = _time(tables, records[found]["time"]), not np.isnan(records[found]["label"])
+    outcome, met, head = TOO_LATE, found, heads
+    while head != NONE:
+        each = found if head == lane else NONE
+        if head != lane and records[head]["slot"] != NO_SLOT:
+            each = lanes.partner(ways, head, lane, time, labelled)
+        if each != NONE and records[each]["closed"] == 0:
+            _join(tables, events, i, call, each, entries[made])
+            outcome, made = JOINED, made + 1
+        elif each != NONE and outcome == TOO_LATE:
+            outcome, met = _again(records[each], events[i, LABEL]), each
+        head = records[head]["earlier"]
+    if outcome == JOINED and not (own or np.isnan(name)):
+        tables.counters[0, 0]["naming"] += 1 if name == time else -1
+    return outcome, met, made
+
+
+@scan
+def _waiting_in(tables: Tables, events: Floats, i: int, group: int) -> int:
+    """Return the waiting label that event i comes after, unless it names a later prediction."""
+    head = lanes.head_of(tables.records, _heads(tables, events, i, group), True, NONE)
+    return pairing.first_of(lanes.lanes_of(tables), head, _time(tables, events[i, TIME]))
+
+
 @inline
 def _label(
     tables: Tables, events: Floats, i: int, call: int, entries: Array, made: int
 ) -> tuple[int, int, int]:
-    """Join a sound label to every pending prediction of its id, in its group or, if it names none, in any.
+    """Join a sound label to its prediction by each version, in its group or, if it names none, in any.
 
     Returns its outcome, a record that it met, and how many entries there are now.
     """
-    counters, records, slots = tables.counters[0, 0], tables.records, tables.slots
-    group, first = _code(events[i, GROUP]), events[i, KEY]
-    second, label = events[i, KEY + 1], events[i, LABEL]
-    own, propensity = events[i, KIND] == OWN_LABEL, events[i, LABEL_PROPENSITY]
-    propensity = propensity if propensity >= SMALLEST_PROPENSITY else np.nan
-    anywhere = tables.rules[0]["grouped"] > 0 and group == NONE and not own
-    group, index = (ANY_GROUP, tables.by_key) if anywhere else (group, tables.by_group)
-    version = _code(events[i, VERSION])
-    refused = own and part_of(tables.groups, tables.parts, group, version) == NO_PART
-    outcome, met = WAITING, NONE
-    if np.isnan(first):
-        # It came in the row of the prediction just before it.
-        found = NONE if refused else counters["records"] - 1
-    else:
-        found = find(index, records, first, second, group, not anywhere)[0]
-        mine = _search(counters, records, found, version)[0] if own else NONE
-        if mine != NONE and records[mine]["content"] != _content(events, i, tables.limits):
+    counters, records, grouped = tables.counters[0, 0], tables.records, tables.rules[0]["grouped"] > 0
+    group, own = _code(events[i, GROUP]), events[i, KIND] == OWN_LABEL
+    refused = own and part_of(tables.groups, tables.parts, group, _code(events[i, VERSION])) == NO_PART
+    if np.isnan(events[i, KEY]):
+        if refused:
             return SKIPPED, NONE, made
+        # It came in the row of the prediction just before it.
+        _join(tables, events, i, call, counters["records"] - 1, entries[made])
+        return JOINED, NONE, made + 1
 
-    while found != NONE:
-        record = records[found]
-        if record["slot"] != NO_SLOT and record["closed"] <= 0:
-            kept = slots[record["slot"]]
-            outcome, record["label"], record["propensity"] = JOINED, label, propensity
-            if record["closed"] == 0:
-                settle(counters, edit(tables.parts, kept["part"], call), record, label)
-            given = kept["propensity"] if np.isnan(propensity) else propensity
-            _write(entries[made], record["slot"], kept["part"], label, events[i, LABEL_TIME], given)
-            made += 1
-        elif outcome in (WAITING, TOO_LATE) and is_remembered(counters, record):
-            # A label that waits for one group does not stand for the others.
-            elsewhere = record["slot"] == NO_SLOT and record["group"] != group
-            outcome, met = (outcome, met) if elsewhere else (_again(record, label), found)
-        found = np.int64(tables.same_key[found]) if anywhere else record["earlier"]
+    anywhere, outcome, met = grouped and group == NONE and not own, WAITING, NONE
+    each = (
+        find(tables.by_key, records, events[i, KEY], events[i, KEY + 1], NONE, False)[0] if anywhere else NONE
+    )
+    while each != NONE or not anywhere:
+        heads = _heads(tables, events, i, records[each]["group"] if anywhere else group)
+        here, found, made = _label_in(tables, events, i, call, heads, entries, made)
+        if _rank(here) > _rank(outcome):
+            outcome, met = here, found
+        if not anywhere:
+            break
+        each = int(np.int64(tables.same_key[each]))
+    if outcome != WAITING or refused:
+        return SKIPPED if outcome == WAITING else outcome, met, made
 
-    if outcome == WAITING and tables.rules[0]["grouped"] and not (anywhere or refused):
-        met = _search(counters, records, find(index, records, first, second, ANY_GROUP, True)[0], version)[1]
-        outcome = WAITING if met == NONE else _again(records[met], label)
-    if outcome == WAITING and refused:
-        outcome = SKIPPED
-    elif outcome == WAITING:
-        record = records[_new_record(tables, events, i, group)]
-        record["label"], record["propensity"] = label, propensity
-        edit(tables.groups, max(group, NONE), call)["waiting"] += 1
-        counters["waiting"] += 1
-        if counters["waiting"] > MAX_WAITING:
-            _drop_orphan(counters, tables.groups, records, call)
-    return outcome, met, made
+    # A label that waits for one group does not stand for the others.
+    met = NONE if anywhere else _waiting_in(tables, events, i, group)
+    met = _waiting_in(tables, events, i, ANY_GROUP) if met == NONE and grouped else met
+    if met != NONE:
+        return _again(records[met], events[i, LABEL]), met, made
+    record = records[_new_record(tables, events, i, ANY_GROUP if anywhere else group, NO_SLOT)]
+    record["label"], record["propensity"] = events[i, LABEL], _propensity(events, i)
+    edit(tables.groups, group, call)["waiting"] += 1
+    counters["waiting"] += 1
+    if counters["waiting"] > MAX_WAITING:
+        _drop_orphan(counters, tables.groups, records, call)
+    return WAITING, NONE, made
+
+
+@scan
+def _rank(outcome: int) -> int:
+    """Where a label fares differently in several groups, the outcome of the highest rank is reported."""
+    return (
+        (outcome != WAITING)
+        + (outcome not in (WAITING, TOO_LATE))
+        + (outcome == JOINED)
+        + 2 * (outcome == AMBIGUOUS)
+    )
 
 
 @scan
@@ -328,7 +356,7 @@ def admit(
     """
     counters, made, notable = edit(tables.counters, 0, call), 0, 0
     for i in range(start, len(events)):
-        kind, fault, found = events[i, KIND], _fault(events, i, tables.limits), NONE
+        kind, fault, found = events[i, KIND], fault_of(events, i, tables.limits), NONE
         if fault:
             outcome = SKIPPED if kind == OWN_LABEL else BAD_FIELD + fault
         elif kind == PREDICTION:

@@ -12,6 +12,9 @@ from cpmon.engine.jit import Floats, Ints, scan
 KIND, FAULT, KEY, _, GROUP, VERSION, LABEL, LABEL_TIME, TIME, LABEL_PROPENSITY, VALUES = range(11)
 """The fields of an event. FAULT is 0 or the field that could not be read; the key takes two fields."""
 
+KNOWN_AT = VALUES
+"""A lone label has no values. Where a replay delays one, this field keeps the time at which it was really known."""
+
 NO_LABEL, IN_CALIBRATION, NO_ROOM = GROUP, VERSION, KEY + 1
 """Faults of a whole row. They take the numbers of fields that can have none."""
 
@@ -34,7 +37,9 @@ class Outcome(IntEnum):
     """The label's prediction has expired."""
     OTHER_CONTENT = 7
     OTHER_LABEL = 8
-    BAD_FIELD = 9
+    AMBIGUOUS = 9
+    """The label could belong to several predictions of its id."""
+    BAD_FIELD = 10
 
 
 def gather(fields: Floats, order: Ints, width: int) -> Floats:

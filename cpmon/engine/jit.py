@@ -60,6 +60,11 @@ def scan(function: Function) -> Function:
     return _compiled(function, _nrt=False, forceinline=True)
 
 
+def search(function: Function) -> Function:
+    """Compile a scan that is called from many places, and stays a call, since each copy of it takes time to compile."""
+    return _compiled(function, _nrt=False)
+
+
 def inline(function: Function) -> Function:
     """Compile a small helper into each kernel that calls it, which saves passing its arrays."""
     return _compiled(function, inline="always")

@@ -65,18 +65,3 @@ def digest(value: float, field: int) -> np.uint64:
     """Hash one field; the sum over fields hashes a row. All NaN are alike, and so are 0 and -0."""
     bits = np.uint64(1) if np.isnan(value) else np.float64(value + 0.0).view(np.uint64)
     return mix(bits + np.uint64(field) * _GOLDEN)
-
-
-class SortedKeys:
-    """Finds keys in bulk, by their first halves."""
-
-    def __init__(self, keys: Floats) -> None:
-        self._order = np.argsort(keys, kind="stable")
-        self._sorted = keys[self._order]
-
-    def pairs(self, others: Floats) -> tuple[Ints, Ints]:
-        """Return the places of every pair of one of the others and an equal key, in the others' order."""
-        start, stop = (np.searchsorted(self._sorted, others, side) for side in ("left", "right"))
-        counts = np.where(np.isnan(others), 0, stop - start)
-        places = np.repeat(np.arange(len(others)), counts)
-        return places, self._order[np.arange(len(places)) - np.cumsum(counts)[places] + stop[places]]

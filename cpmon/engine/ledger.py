@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpmon.engine import admission, records
+from cpmon.engine import admission, lanes, records
 from cpmon.engine.admission import ENTRY, Admitted
 from cpmon.engine.events import VALUES
 from cpmon.engine.jit import Array, Bools, Direct, Floats, Ints
-from cpmon.engine.keys import SortedKeys
 from cpmon.engine.pending import Column, Pending
 from cpmon.engine.records import ANONYMOUS, NO_PART, NO_SLOT, NONE, RECORD, REMEMBERED, RULES, SLOT, Tables
 from cpmon.engine.state import Stateful, conformed
@@ -29,7 +28,7 @@ class Shape(NamedTuple):
     grouped: bool
     features: int
     limits: Floats
-    """A row for every field of an event: see `admission.LOWEST`."""
+    """A row for every field of an event: see `inspection.LOWEST`."""
     answer_width: int
 
 
@@ -81,7 +80,7 @@ class Ledger(Stateful):
     def add_part(self, number: int, group: int, version: int, call: int) -> None:
         part, totals = self.parts.cleared(number, call), self.groups.edit(group, call)
         part["group"], part["version"], part["last_row"] = group, version, totals["predictions"]
-        part["stamp"], part["restamped_row"] = np.nan, -1
+        part["stamp"], part["last_stamp"], part["restamped_row"] = np.nan, np.nan, -1
         part["earlier_part"], totals["newest_part"] = totals["newest_part"], number + 1
         self._refresh()
 
@@ -102,15 +101,11 @@ class Ledger(Stateful):
             *rows, self.records.values, self.slots.values, most, self.rules["max_age"][0], now, np.inf
         )
 
-    def find_pending(self, keys: Floats) -> tuple[Ints, Array]:
-        """Return every pair of one of these keys, by its place, and the slot of a pending prediction that has it.
-
-        Only the first half of each key is given.
-        """
+    def open_predictions(self) -> tuple[Array, Array]:
+        """Return the records and the slots of the pending predictions."""
         found = self.records.values[: self.count("records")]
         found = found[(found["closed"] == 0) & (found["slot"] != NO_SLOT)]
-        places, matches = SortedKeys(found["first"]).pairs(keys)
-        return places, self.slots.values[found["slot"][matches]]
+        return found, self.slots.values[found["slot"]]
 
     # Undoing a call
 
@@ -208,11 +203,12 @@ class Ledger(Stateful):
         if stale := indexes is None:
             size = 1 << (4 * capacity // 3).bit_length()
             indexes = [np.zeros(length, np.uint32) for length in (size, size * grouped, capacity * grouped)]
+            indexes.append(np.zeros(capacity, lanes.LINKS))
         small = self.rules, self.limits, self.counters.versions, self.groups.versions, self.parts.versions
         columns = self.records, self.slots, self._values, self._features
         self.tables = Tables(*small, *indexes or (), *(column.values for column in columns))
         if stale:
-            records.fill_indexes(self.tables)
+            lanes.fill_indexes(self.tables)
         self._indexes = indexes
 
     # Saving

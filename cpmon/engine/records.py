@@ -23,20 +23,22 @@ NONE = 0
 NO_PART = NO_SLOT = ANY_GROUP = -1
 ANONYMOUS = -1
 """What `closed` holds for a prediction without an id. No later event can find it."""
-_LEAP = 5 * 365 * 86_400.0
+_LEAP = 2 * 86_400.0
+"""Time moves on by more than this only when a second row confirms it."""
 
 RECORD = np.dtype(
     [
         ("first", "f8"),  # the two halves of the key, which is a hash of the id
         ("second", "f8"),
         ("label", "f8"),
+        ("time", "f8"),  # the row's own timestamp
         ("closed", "i8"),  # 0 while open, then its number among the closed predictions, or the closed labels
         ("slot", "i4"),  # NO_SLOT for a label that came first
         ("content", "u4"),  # a digest of the prediction's values, to tell a repeat from a conflict
         ("group", "i4"),  # ANY_GROUP for a label that names none
         ("version", "i4"),
         ("propensity", "f4"),  # the one that its label brought
-        ("earlier", "i4"),  # the record before it with this key and group
+        ("earlier", "i4"),  # the head of another lane with this key and group: see `lanes`
     ]
 )
 SLOT = np.dtype(
@@ -52,14 +54,31 @@ SLOT = np.dtype(
     ]
 )
 RULES = np.dtype(
-    [*((name, "i8") for name in ("classify", "grouped", "max_pending", "max_versions")), ("max_age", "f8")]
+    [
+        *((name, "i8") for name in ("classify", "grouped", "max_pending", "max_versions")),
+        ("ids_come_once", "i8"),  # whatever their timestamps, as in release 0.1.0
+        ("max_age", "f8"),
+    ]
 )
 
 COUNTERS = [
     (name, "i8")
-    for name in ("records", "slots", "settled", "released", "waiting", "repeats", "oldest_waiting")
+    for name in (
+        "records",
+        "slots",
+        "settled",
+        "released",
+        "waiting",
+        "repeats",
+        "oldest_waiting",
+        "naming",
+        "undated",
+    )
 ]
-"""A monitor's counts. Predictions are *settled* by their label or by expiry, and waiting labels are *released*."""
+"""A monitor's counts. Predictions are *settled* by their label or by expiry, and waiting labels are *released*.
+
+The first so many settled are `undated`: release 0.1.0 kept no time of them, so theirs is the latest that it can be.
+"""
 GROUP_FIELDS = [("predictions", "i8"), ("waiting", "i8"), ("orphans", "i8"), ("newest_part", "i8")]
 """A row for each group code. In `newest_part` and `earlier_part` parts count from 1, so that 0 is none."""
 PART_FIELDS = [
@@ -69,7 +88,8 @@ PART_FIELDS = [
     ),
     ("ready", "i8"),  # whether it can take a prediction; if not, its plugins must be calibrated first
     ("last_row", "i8"),  # how many predictions its group had made after its last
-    ("stamp", "f8"),  # that of its last prediction
+    ("stamp", "f8"),  # the time that it has reached: see `confirmed`
+    ("last_stamp", "f8"),  # that of its last prediction
     ("restamped_row", "i8"),  # the oldest pending prediction counts from `restamped` if it is this row
     ("restamped", "f8"),
     *((name, "i8") for name in ("oldest_slot", "newest_slot")),
@@ -87,9 +107,11 @@ class Tables(NamedTuple):
     by_group: Array
     """A hash table of the newest record of each key and group."""
     by_key: Array
-    """With groups, a hash table of the newest record of each key, in whichever group."""
+    """With groups, a hash table of a record of each key, in the group that had it last."""
     same_key: Array
-    """With groups, the record before each one that has its key."""
+    """With groups, what leads from there to a record of that key in each other group."""
+    links: Array
+    """For each record, the way to the earlier ones of its lane."""
     records: Array
     slots: Array
     values: Floats
@@ -133,17 +155,6 @@ def enter(index: Array, records: Array, found: int, by_group: bool) -> int:
     earlier, place = find(index, records, record["first"], record["second"], record["group"], by_group)
     index[place] = _entry(np.uint64(len(index) - 1), record["second"], found)
     return earlier
-
-
-@scan
-def fill_indexes(tables: Tables) -> None:
-    """Enter all records in empty indexes."""
-    records, grouped = tables.records, tables.rules[0]["grouped"]
-    for found in range(NONE + 1, tables.counters[0, 0]["records"]):
-        if records[found]["closed"] != ANONYMOUS:
-            records[found]["earlier"] = enter(tables.by_group, records, found, True)
-            if grouped:
-                tables.same_key[found] = enter(tables.by_key, records, found, False)
 
 
 @scan
@@ -207,10 +218,16 @@ def release(counters: Any, group: Any, record: Any) -> None:
 
 
 @scan
+def confirmed(time: float, before: float) -> float:
+    """Return the time that rows have reached. A second row must confirm a leap, so one wrong time does no harm."""
+    return before if time - before > _LEAP else time
+
+
+@scan
 def advance(rules: Any, counters: Any, part: Any, records: Array, slots: Array, stamp: float) -> None:
-    """Move on to a prediction's time. It takes a second row to confirm a leap, so one wrong time does no harm."""
-    now, latest = part["stamp"] if stamp - part["stamp"] > _LEAP else stamp, max(stamp, part["stamp"])
-    part["stamp"] = stamp
+    """Move on to a prediction's time."""
+    now, latest = confirmed(stamp, part["last_stamp"]), max(stamp, part["last_stamp"])
+    part["stamp"], part["last_stamp"] = now, stamp
     expire(counters, part, records, slots, rules["max_pending"], rules["max_age"], now, latest)
 
 

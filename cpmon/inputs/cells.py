@@ -104,6 +104,16 @@ def times(column: pl.Series) -> Cells:
     return Cells(values / _per_second(values), np.isinf(values))
 
 
+def moments(column: pl.Series) -> pl.Series:
+    """Return times as whole microseconds, so that all spellings of one are the same part of an id."""
+    return pl.Series(column.name, np.rint(times(column).values * 1e6)).cast(pl.Int64, strict=False)
+
+
+def moment(value: Any) -> int | None:
+    """As `moments`, for one time."""
+    return None if np.isnan(time := seconds(value)) else round(time * 1e6)
+
+
 def _spelled_times(text: pl.Series) -> Cells:
     counts = dates.iso_microseconds(text)
     values = counts.cast(pl.Float64).to_numpy() / 1e6

@@ -8,7 +8,6 @@ import numpy as np
 import polars as pl
 
 from cpmon.config import Config
-from cpmon.engine.admission import GIVEN, OPTIONAL
 from cpmon.engine.block import LOGGED
 from cpmon.engine.events import (
     FAULT,
@@ -27,6 +26,7 @@ from cpmon.engine.events import (
     VALUES,
     VERSION,
 )
+from cpmon.engine.inspection import GIVEN, OPTIONAL
 from cpmon.engine.jit import Floats
 from cpmon.engine.ledger import Shape
 from cpmon.engine.sets import CELLS
@@ -65,6 +65,7 @@ class Layout(Stateful):
         "groups": "groups",
         "versions": "versions",
         "segments": "segments",
+        "reads_id_time": "reads_id_time",
     }
 
     def __init__(
@@ -97,6 +98,8 @@ class Layout(Stateful):
         self.derived = {field: need for field, need in enumerate(needs, self.needs_at) if need.derive}
 
         self.groups, self.versions, self.segments = Vocabulary(), Vocabulary(), Vocabulary()
+        self.reads_id_time = True
+        """Whether a timestamp that is part of the id counts as a time. Release 0.1.0 made keys of its spelling."""
 
     @property
     def categorical(self) -> list[bool]:
@@ -219,6 +222,7 @@ class Layout(Stateful):
         time = header.role("label_timestamp") or header.role("timestamp")
         found = {
             LABEL_TIME: time,
+            TIME: header.role("timestamp"),
             LABEL_PROPENSITY: header.role("label_probability"),
             GROUP: header.role("by"),
         }
@@ -226,6 +230,11 @@ class Layout(Stateful):
         fields = self._blank(frame, header, LONE_LABEL, set(sources), VALUES)
         self._fill(fields, frame, sources)
         return fields
+
+    def id_time(self, header: Header) -> str | None:
+        """Return the part of the id that is to be read as a time."""
+        name = header.role("timestamp")
+        return name if self.reads_id_time and name in header.ids() else None
 
     def unused(self, header: Header) -> list[str]:
         """Return the columns that have no meaning to this monitor."""
@@ -238,6 +247,8 @@ class Layout(Stateful):
         fields = np.empty((width, len(frame)))
         fields[KIND], fields[FAULT] = kind, 0
         ids = header.ids()
+        if time := self.id_time(header):
+            frame = frame.with_columns(cells.moments(frame[time]))
         fields[KEY : KEY + 2] = cells.keys(joined_id(frame, ids, ID_SEPARATOR)).T if ids else NAN
         for field in set(range(GROUP, width)) - filled:
             fields[field] = NAN

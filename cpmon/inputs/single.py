@@ -67,6 +67,8 @@ class SingleRows:
         self._id: Callable[[Mapping[str, Any]], Any] | None = None
         self._set: str | None = None
         self._binary = False
+        parts = Header(layout.config.id, layout.config)
+        self._time_at = parts.names.index(time) if (time := layout.id_time(parts)) else None
 
     def prediction(self, row: Mapping[str, Any]) -> tuple[Any, list[float]]:
         """Return the row's id and fields."""
@@ -83,14 +85,21 @@ class SingleRows:
                 as_text(row[self._set]), learn=False
             )
         name = None if self._id is None else self._id(row)
-        event[KEY], event[KEY + 1] = _key(name)
+        event[KEY], event[KEY + 1] = _key(name) if self._time_at is None else self._timed_key(name)
         return name, event
 
     def label(self, name: Any, label: Any) -> list[float]:
         event = self._label_blank.copy()
-        event[KEY], event[KEY + 1] = _key(name)
+        event[KEY], event[KEY + 1] = _key(name) if self._time_at is None else self._timed_key(name)
         event[LABEL] = label if type(label) is float and self._label is _number else self._label(label)
         return event
+
+    def _timed_key(self, name: Any) -> tuple[float, float]:
+        """Return the key of an id that has the timestamp for a part."""
+        if name is None or not self._layout.reads_id_time:
+            return _key(name)
+        parts = enumerate(name if type(name) is tuple else [name])
+        return _key(tuple(cells.moment(part) if place == self._time_at else part for place, part in parts))
 
     def _plan(self, keys: tuple[str, ...]) -> None:
         layout, header = self._layout, Header(keys, self._layout.config)

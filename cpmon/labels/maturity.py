@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from cpmon.engine.jit import Floats, scan
+from cpmon.engine.records import confirmed
 from cpmon.labels import delay
 
 _FIRST_LAGS = 30
@@ -25,6 +26,7 @@ FIELDS = [
     ("newest_row", "i8"),  # the latest prediction that has a label, and its time
     ("newest_time", "f8"),
     ("previous_time", "f8"),  # that of the last prediction
+    ("previous_arrival", "f8"),  # and that of the last label
     ("now", "f8"),
     ("complete", "f8"),  # the share of recent predictions that had their label when they left the queue
 ]
@@ -35,7 +37,7 @@ def enqueue(gate: Any, slot: int, row: int, time: float) -> None:
     if not np.isnan(time):
         gate["timed_predictions"] += 1
         gate["tied_predictions"] += time == gate["previous_time"]
-        gate["now"] = gate["previous_time"] = time
+        gate["now"], gate["previous_time"] = confirmed(time, gate["previous_time"]), time
     if gate["timed_predictions"]:
         if not gate["queued"]:
             gate["first_row"], gate["first_slot"] = row, slot
@@ -46,9 +48,10 @@ def enqueue(gate: Any, slot: int, row: int, time: float) -> None:
 def note_label(gate: Any, slot: Any, entry: Any, outputs: Floats, i: int) -> float:
     """Take note of the label of a timestamped prediction, and return its lag."""
     if slot["row"] >= gate["newest_row"]:
-        gate["newest_row"], gate["newest_time"] = slot["row"], slot["time"]
+        gate["newest_row"], gate["newest_time"] = slot["row"], confirmed(slot["time"], gate["now"])
     if entry["arrived"] > gate["now"]:
-        gate["now"] = entry["arrived"]
+        gate["now"] = confirmed(entry["arrived"], np.fmax(gate["now"], gate["previous_arrival"]))
+    gate["previous_arrival"] = entry["arrived"]
     lag, propensity = max(gate["newest_time"] - slot["time"], 0.0), np.float64(entry["propensity"])
     delay.relate(gate, lag, entry["label"], propensity, outputs, i)
     delay.count_lag(

@@ -109,7 +109,8 @@ class Assembler:
         shared = {time: exchange.time, **exchange.fields}
         if "model_version" in shared:
             shared[config.model_version] = shared.pop("model_version")
-        ids = config.id if len(config.id) == 1 else ()
+        ids = [name for name in config.id if plain(name) != plain(config.timestamp)]
+        ids = ids if len(ids) == 1 else []
         for place, row in enumerate(rows):
             own = f"{exchange.id}:{place}" if place and exchange.id is not None else exchange.id
             spelled = {plain(name): name for name in row}

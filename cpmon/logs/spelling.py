@@ -50,7 +50,7 @@ class Spelling:
         if column.dtype.is_float():
             rounded = column.abs() > 2 ** (24 if column.dtype == pl.Float32 else 53)
         elif column.dtype == pl.String:
-            column = _without_nulls(column) if len(self._names.of("id")) == 1 else column
+            column = _without_nulls(column) if len(self._names.of("id") - self._names.times) == 1 else column
             if not column.str.contains(".", literal=True).any():
                 return column
             # A data frame writes whole numbers so, once one of them is missing.

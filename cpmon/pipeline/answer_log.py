@@ -16,6 +16,8 @@ class AnswerLog:
 
     maps_columns = True
     """Whether the call's nested columns are spread, and its titles read, as `read_rows` does."""
+    ids_come_once = False
+    """Whether an id with a later timestamp was taken for a repeat."""
 
     def __init__(self, earlier: bytes = b"") -> None:
         self.earlier = np.frombuffer(earlier, "<f8")
@@ -27,6 +29,10 @@ class AnswerLog:
     def step(self, layout: Layout, rows: int) -> int | None:
         """Return how many of a call's rows `take` must be given at once, if that matters."""
         return None
+
+    def prepare(self, ledger: Ledger) -> None:
+        """Set the rules under which the call was made, before its events enter."""
+        ledger.rules["ids_come_once"] = self.ids_come_once
 
     def take(self, events: Floats, outcomes: Ints, records: Ints, ledger: Ledger) -> None:
         """Note the answers to these events' predictions, which lie in the rows `records` of the ledger's answers.

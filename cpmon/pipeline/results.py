@@ -20,6 +20,7 @@ _REASONS = {
     Outcome.TOO_LATE: "too_late",
     Outcome.OTHER_CONTENT: "conflicting_prediction",
     Outcome.OTHER_LABEL: "conflicting_label",
+    Outcome.AMBIGUOUS: "ambiguous_label",
 }
 _NOT_REJECTED = ("unknown_class", "too_late")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cpmon.engine import admission
+from cpmon.engine import admission, inspection
 from cpmon.engine.block import Block
 from cpmon.engine.events import (
     FAULT,
@@ -136,7 +136,7 @@ class Router(Stateful):
         if piece:
             self._pieces.begin(piece)
         events[np.isnan(events[:, LABEL]) & (events[:, FAULT] == 0), FAULT] = NO_LABEL
-        faults, contents = admission.inspect(events, self._ledger.limits)
+        faults, contents = inspection.inspect(events, self._ledger.limits)
         outcomes, sound = Outcome.BAD_FIELD + faults, np.flatnonzero(faults == 0)
         propensity = events[:, LABEL_PROPENSITY]
         propensity = np.where(propensity >= admission.SMALLEST_PROPENSITY, propensity, np.nan).astype(

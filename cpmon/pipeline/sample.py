@@ -11,7 +11,6 @@ from cpmon.engine.admission import LARGEST_FEATURE
 from cpmon.engine.block import ARRIVED_AT, ISSUED_AT, LOGGED, TAG, Block
 from cpmon.engine.events import KEY, LABEL, TIME, VALUES, Outcome
 from cpmon.engine.jit import Array, Floats, Ints, read_only
-from cpmon.engine.keys import SortedKeys
 from cpmon.engine.pending import SCRATCH
 from cpmon.engine.quantiles import scores_needed
 from cpmon.engine.state import Stateful
@@ -87,6 +86,15 @@ class Rows(NamedTuple):
         unknown = np.full((len(block), 3), np.nan)
         return cls(block.label, block.outputs, block.features, block.columns, unknown[:, 0], unknown)
 
+    def marks(self) -> Floats:
+        """Return each row's identity, and then its time or minus infinity."""
+        return np.column_stack([self.identity, np.fmax(self.columns[:, ISSUED_AT], -np.inf)])
+
+
+def _paired(first: Floats, second: Floats) -> Array:
+    """Return pairs that NumPy can sort and search, as complex numbers."""
+    return np.column_stack([first, second]).astype(np.float64).view(np.complex128)[:, 0]
+
 
 class _Piece:
     """Some of a sample's rows, locked, and their keys."""
@@ -99,8 +107,19 @@ class _Piece:
         return cls(Rows(*(np.ascontiguousarray(np.concatenate(each)) for each in zip(*parts, strict=True))))
 
     @cached_property
-    def keys(self) -> SortedKeys:
-        return SortedKeys(self.rows.identity[:, 0])
+    def _sorted(self) -> tuple[Array, Ints]:
+        marks = self.rows.marks()
+        order = np.argsort(pairs := _paired(marks[:, 0], marks[:, 3]))
+        return pairs[order], order
+
+    def like(self, marks: Floats) -> Floats:
+        """Return the marks of the rows that these may repeat: an id's earliest, and the one of the same time."""
+        pairs, order = self._sorted
+        wanted = [_paired(marks[:, 0], times) for times in (np.full(len(marks), -np.inf), marks[:, 3])]
+        found = np.unique(order.take(np.searchsorted(pairs, np.concatenate(wanted)), mode="clip"))
+        return self.rows._replace(
+            identity=self.rows.identity[found], columns=self.rows.columns[found]
+        ).marks()
 
 
 class Sample:
@@ -125,15 +144,21 @@ class Sample:
         return Sample(*pieces, _Piece.joined(last)) if len(rows.label) else self
 
     def plus_distinct(self, rows: Rows) -> tuple["Sample", Ints]:
-        """Add the rows whose id is new, and return the `Outcome` of each."""
-        wanted = np.unique(rows.identity[:, 0])
-        known = [piece.rows.identity[piece.keys.pairs(wanted)[1]] for piece in self._pieces]
-        identity = np.concatenate([*known, rows.identity])
-        keys, earlier = identity[:, 0] + 1j * identity[:, 1], len(identity) - len(rows.label)
-        outcomes, named = np.full(len(identity), int(Outcome.ISSUED)), np.flatnonzero(~np.isnan(keys))
+        """Add the rows whose id is new, or has another timestamp than before. Returns the `Outcome` of each."""
+        marks = rows.marks()
+        identity = np.concatenate([*(piece.like(marks) for piece in self._pieces), marks])
+        earlier = len(identity) - len(marks)
+        outcomes, named = (
+            np.full(len(identity), int(Outcome.ISSUED)),
+            np.flatnonzero(~np.isnan(identity[:, 0])),
+        )
         if (np.diff(np.sort(identity[named, 0])) == 0).any():
-            _, first, inverse = np.unique(keys[named], return_index=True, return_inverse=True)
-            original = named[first[inverse]]
+            keys, seconds, _, times = identity[named].T
+            first = _firsts(_paired(keys, seconds))
+            # A row without a time repeats its id's first, and so do all if that has none.
+            original = named[
+                _firsts(_paired(first, np.where(np.isinf(times + times[first]), times[first], times)))
+            ]
             again = np.where(
                 identity[named, 2] == identity[original, 2], Outcome.REPEATED, Outcome.OTHER_CONTENT
             )
@@ -157,6 +182,12 @@ class Sample:
     @classmethod
     def restored(cls, saved: dict[str, Array] | None) -> "Sample":
         return cls(_Piece(Rows(**saved))) if saved else cls()
+
+
+def _firsts(values: Array) -> Array:
+    """Return where each value first occurs."""
+    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return first[inverse]
 
 
 def times_of(labels: Block) -> Floats:

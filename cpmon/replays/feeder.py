@@ -11,12 +11,15 @@ from cpmon.engine.events import (
     IN_CALIBRATION,
     KEY,
     KIND,
+    KNOWN_AT,
     LABEL,
     LABEL_PROPENSITY,
     LABEL_TIME,
     OWN_LABEL,
     TIME,
+    VALUES,
     VERSION,
+    codes,
 )
 from cpmon.engine.jit import Floats, Ints
 from cpmon.engine.quantiles import scores_needed
@@ -59,26 +62,29 @@ class Feeder(Stateful):
         self, fields: Floats, labels: Labels, last: bool, progress: Callable[[int], None]
     ) -> tuple[int, Floats, Floats]:
         """Take rows in time order. Returns how many went to the warm-up, and the others' answers and labels."""
-        row, label = labels.of(fields)
-        known = labels.fill(fields[LABEL : LABEL_PROPENSITY + 1 : LABEL_PROPENSITY - LABEL], row, label)
+        label, row, source = labels.take(fields, last)
+        known = labels.fill(fields[LABEL : LABEL_PROPENSITY + 1 : LABEL_PROPENSITY - LABEL], source)
         if self._layout.versions.names and (fields[VERSION] > 0).any():
-            shared = Labels(fields[:, ~np.isnan(fields[LABEL])])
-            known = shared.fill(known, *shared.of(fields))
+            shared = Labels(fields[:VALUES, ~np.isnan(fields[LABEL])])
+            known = shared.fill(known, shared.pairs(fields).source)
         times = schedule.clock(fields[TIME])
         start = self._warm(fields, known[0], known[1], times, last) if self.warming else 0
         progress(start)
 
-        # A label belongs to the first row that has its id.
-        label, first = np.unique(label, return_index=True)
-        label, row = label[row[first] >= start], row[first][row[first] >= start]
+        label, row = label[row >= start], row[row >= start]
         lone = labels.fields[:, label]
         lone[GROUP] = fields[GROUP, row]
-        self.hold(lone, *self.due(row - start, lone[LABEL_TIME], None if times is None else times[row]))
+        self.delay(lone, row - start, None if times is None else times[row])
         return (
             start,
             self._predict(fields, start, None if times is None else times[start:], progress),
             known[0, start:],
         )
+
+    def delay(self, labels: Floats, row: Ints, times: Floats | None) -> None:
+        """Hold lone labels until they are due for these rows, counted from the next, which have these times."""
+        labels = np.vstack([labels[:KNOWN_AT], labels[LABEL_TIME]])
+        self.hold(labels, *self._due(row, labels[LABEL_TIME], times))
 
     def hold(self, labels: Floats, after: Ints, moment: Floats) -> None:
         padding = np.full((self._layout.width - len(labels), labels.shape[1]), np.nan)
@@ -90,7 +96,7 @@ class Feeder(Stateful):
         self._runtime.feed(self.held, np.lexsort((self.after, self.held[LABEL_TIME])))
         self.held, self.after, self.moment = self.held[:, :0], self.after[:0], self.moment[:0]
 
-    def due(self, row: Ints, known_at: Floats, times: Floats | None) -> tuple[Ints, Floats]:
+    def _due(self, row: Ints, known_at: Floats, times: Floats | None) -> tuple[Ints, Floats]:
         """Return when the labels of these rows, counted from the next, are due. A delay in time moves `known_at`."""
         after = self.rows + row + self._delay.rows + 1
         if times is None:
@@ -104,7 +110,7 @@ class Feeder(Stateful):
         stop = fields.shape[1]
         own = np.flatnonzero(~np.isnan(fields[LABEL, start:]))
         known_at = fields[LABEL_TIME, start:][own]
-        after, moment = self.due(own, known_at, None if times is None else times[own])
+        after, moment = self._due(own, known_at, None if times is None else times[own])
         fields[LABEL_TIME, start:][own] = known_at
         labels = ~(start + own)
         if len(self.after):
@@ -179,8 +185,12 @@ class Feeder(Stateful):
 def _mark_repeats(fields: Floats, warmup: int) -> None:
     """Set aside the rows that repeat one of the warm-up, since the calibration holds their label."""
     later = fields[:, warmup : warmup + REMEMBERED]
-    row, earlier = Labels(fields[:, :warmup]).of(
-        later[:, suspects := np.flatnonzero(np.isin(later[KEY], fields[KEY, :warmup]))]
-    )
-    same = np.fmax(later[VERSION, suspects[row]], 0) == np.fmax(fields[VERSION, earlier], 0)
-    later[FAULT, suspects[row[same]]] = IN_CALIBRATION
+    suspects = np.flatnonzero(np.isin(later[KEY], fields[KEY, :warmup]))
+    # Rows are in the order of time, so the first of the reversed warm-up is an id's latest.
+    earlier = fields[:VALUES, :warmup][:, ::-1]
+    keys, latest = np.unique(earlier[KEY] + codes(earlier[VERSION]), return_index=True)
+    wanted = later[KEY, suspects] + codes(later[VERSION, suspects])
+    found = latest.take(np.searchsorted(keys, wanted), mode="clip")
+    same = (earlier[KEY : KEY + 2, found] == later[KEY : KEY + 2, suspects]).all(axis=0)
+    same &= codes(earlier[VERSION, found]) == codes(later[VERSION, suspects])
+    later[FAULT, suspects[same & ~(later[TIME, suspects] > earlier[TIME, found])]] = IN_CALIBRATION

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from cpmon.engine.events import GROUP, KEY, KIND, LABEL, LABEL_TIME, VERSION
+from cpmon.engine.events import GROUP, KEY, KIND, LABEL, LABEL_TIME, TIME, VERSION, codes
 from cpmon.engine.jit import Array, Bools, Floats, kernel
 from cpmon.engine.keys import digest, mix
 from cpmon.errors import InputError
@@ -43,8 +43,8 @@ def row_prints(fields: Floats, layout: Layout, named: bool) -> Array:
     )
 
 
-def label_prints(fields: Floats) -> Array:
-    return _digests(fields[[KEY, KEY + 1, GROUP, VERSION, LABEL]].T.copy(), False)
+def label_prints(fields: Floats, *more: Floats) -> Array:
+    return _digests(np.column_stack([*fields[[KEY, KEY + 1, GROUP, VERSION, LABEL]], *more]), False)
 
 
 class Folder:
@@ -91,6 +91,28 @@ class Folder:
             if found is None
             else np.isin(prints, found[FINGERPRINT].to_numpy())
         )
+
+    def new_labels(self, labels: Floats, apart: int, awaited: Floats) -> tuple[Bools, Array]:
+        """Return which labels no earlier run has seen, and the fingerprints to keep.
+
+        The first so many were logged `apart`, and `awaited` has the keys of predictions that lack a label. An id that
+        comes again may get the same label again, so a label is known by its time too. Release 0.1.0 knew none so.
+        """
+        times = np.where(np.isnan(labels[TIME]), labels[LABEL_TIME], labels[TIME])
+        plain, untimed = label_prints(labels), np.isnan(times)
+        prints, beginnings = np.where(untimed, plain, label_prints(labels, times)), ~plain[:apart].cumsum()
+        seen, seen_plain, grew = np.split(
+            self.seen(np.concatenate([prints, plain, beginnings])), [len(plain), 2 * len(plain)]
+        )
+        wanted = np.isin(labels[KEY], awaited)
+        new = ~seen & (wanted | ~seen_plain)
+        if not grew.any():
+            # Without a time, an id's only label is new if it is awaited, unless the table extends an earlier one.
+            _, which, counts = np.unique(
+                labels[KEY, :apart] + codes(labels[GROUP, :apart]), return_inverse=True, return_counts=True
+            )
+            new[:apart] |= (untimed & wanted)[:apart] & (counts[which] == 1)
+        return new, np.concatenate([prints[new], beginnings[-1:][: int(new.any())]])
 
     def results(self, prints: Array) -> pl.DataFrame | None:
         """Return the result rows that were issued under these fingerprints."""

@@ -16,6 +16,7 @@ from cpmon.engine.events import (
     LONE_LABEL,
     TIME,
     VALUES,
+    VERSION,
     codes,
     split,
 )
@@ -117,11 +118,11 @@ class Run(Stateful):
         # A row that was seen without its label brings that as a lone one.
         own = np.flatnonzero(~np.isnan(fields[LABEL]) & (fields[FAULT] == 0))
         labels = np.hstack([self.labels.fields, fields[:VALUES, own]])
-        label_prints = folder.label_prints(labels)
-        unseen = ~state.seen(label_prints)
+        awaited = np.concatenate([fields[KEY, new], self._unanswered()])
+        unseen, label_prints = state.new_labels(labels, self.labels.fields.shape[1], awaited)
         lone = unseen & np.concatenate([np.ones(self.labels.fields.shape[1], np.bool_), ~new[own]])
         labels[KIND] = LONE_LABEL
-        self.labels = Labels(labels[:, lone])
+        self.labels = Labels(labels[:, lone], whole=True)
 
         fields, ids = self._in_order(fields, ids.with_columns(pl.Series(FINGERPRINT, prints)))
         order = ids[FINGERPRINT].to_frame()
@@ -131,7 +132,7 @@ class Run(Stateful):
             self._feeder(group).labels_follow = "labels" in self.examples
         rows = self._replay(fields[:, fresh], ids.filter(fresh), False, progress)
         before_save()
-        state.save(self.export(), np.concatenate([prints[new], label_prints[unseen]]), rows)
+        state.save(self.export(), np.concatenate([prints[new], label_prints]), rows)
         self.labels.matched[:] = True
         if not new.all() and (earlier := state.results(prints[~new])) is not None:
             known = pl.concat([earlier, rows], how="diagonal_relaxed").unique(FINGERPRINT, keep="first")
@@ -210,24 +211,41 @@ class Run(Stateful):
             self.feeders[group] = Feeder(self.runtime, self._warmup, self._delay)
         return self.feeders[group]
 
+    def _unanswered(self) -> Floats:
+        """Return the keys of the pending predictions for which no label is held."""
+        keys = self.runtime.started.ledger.open_predictions()[0]["first"]
+        held = np.concatenate([keys[:0], *(feeder.held[KEY] for feeder in self.feeders.values())])
+        return keys[~np.isin(keys, held)]
+
     def _hold_strangers(self, fields: Floats) -> None:
         """Let the labels of earlier runs' predictions arrive when they are due, or else before the new rows."""
-        labels = self.labels
-        for _, rows in self._groups(fields):
-            labels.of(fields[:, rows])
-        ledger, unmatched = self.runtime.started.ledger, ~labels.matched
-        label, slots = ledger.find_pending(labels.fields[KEY])
-        parts = ledger.parts.rows[["group", "predictions"]][slots["part"]]
-        named = codes(labels.fields[GROUP, label])
-        fitting = np.flatnonzero((named == NONE) | (named == parts["group"]))
-        for group, pairs in split(parts["group"][fitting]):
-            # A label reaches all versions at once, when it is due for the first that predicted it.
-            pairs = fitting[pairs][np.unique(label[fitting[pairs]], return_index=True)[1]]
-            feeder, held = self._feeder(group), labels.fields[:, label[pairs]]
-            held[GROUP], unmatched[label[pairs]] = group, False
-            rows = slots["row"][pairs] - parts["predictions"][pairs]
-            feeder.hold(held, *feeder.due(rows, held[LABEL_TIME], slots["time"][pairs]))
+        labels, (pending, ago) = self.labels, self._pending(fields)
+        rows, unmatched = np.hstack([pending, fields[:VALUES]]), ~labels.matched
+        for group, places in split(codes(rows[GROUP])):
+            label, row, source = labels.pairs(rows[:, places])
+            unmatched[label], row = False, places[row]
+            labels.distrust(np.setdiff1d(label[row >= len(ago)], source))
+            label, row = label[row < len(ago)], row[row < len(ago)]
+            if len(label):
+                labels.hand_out(group, label)
+                held = labels.fields[:, label]
+                held[GROUP] = group
+                self._feeder(group).delay(held, -ago[row], pending[TIME, row])
         self.runtime.feed(labels.fields, np.flatnonzero(unmatched))
+
+    def _pending(self, fields: Floats) -> tuple[Floats, Ints]:
+        """Return the pending predictions that a label may be for, as fields, and how many rows ago each was made."""
+        ledger = self.runtime.started.ledger
+        records, slots = ledger.open_predictions()
+        # Without times, a label goes by the new row that has its id.
+        wanted = ~(np.isnan(records["time"]) & np.isin(records["first"], fields[KEY]))
+        wanted &= np.isin(records["first"], self.labels.fields[KEY])
+        records, slots = records[wanted], slots[wanted]
+        pending = np.full((VALUES, len(records)), np.nan)
+        pending[[KEY, KEY + 1, GROUP, VERSION, TIME]] = [
+            records[name] for name in ("first", "second", "group", "version", "time")
+        ]
+        return pending, ledger.parts.rows["predictions"][slots["part"]] - slots["row"]
 
     def _replay(
         self, fields: Floats, ids: pl.DataFrame, last: bool, progress: Callable[[int], None]

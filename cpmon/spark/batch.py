@@ -102,6 +102,11 @@ def _labels(job: Job, log: DataFrame, labels: Any) -> DataFrame:
         return labels
     purpose = "it joins a label to its prediction"
     theirs, ours = Header(labels.columns, job.config).ids(purpose), job.header.ids(purpose)
+    if (time := job.header.role("timestamp")) in ours and len(ours) > 1:
+        place = ours.index(time)
+        if log.schema[time].dataType != labels.schema[theirs[place]].dataType:
+            # Spark would spell the times differently, so it is left to each key to compare them.
+            del theirs[place], ours[place]
     owners = log.select(
         sql.struct(*map(quoted, job.by)).alias("cpmon key"), _text(ours).alias("cpmon id")
     ).distinct()

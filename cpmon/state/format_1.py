@@ -64,7 +64,8 @@ def _flow(old: Tree, config: Tree) -> Tree:
     ]
     now = float(np.fmax.reduce(ledger["parts"]["stamp"]))
     gates = _gates([each[0] for each in tracks]) | {"queued": queued, "position": ledger["parts"]["last_row"]}
-    return {key: old[key] for key in ("layout", "schema", "forecasts")} | {
+    return {key: old[key] for key in ("schema", "forecasts")} | {
+        "layout": old["layout"] | {"reads_id_time": False},
         "ledger": ledger,
         "gate": {"parts": gates},
         "router": {"free": [], "dropped": gone, "retired": [], "parts": parts} | _NOTHING_HELD,

@@ -31,7 +31,7 @@ class ReleaseLog(AnswerLog):
     piece has the answers to its new predictions by group, then by the model's age, then by alpha from the largest.
     """
 
-    maps_columns = False
+    maps_columns, ids_come_once = False, True
 
     def __init__(self, config: Config) -> None:
         super().__init__()

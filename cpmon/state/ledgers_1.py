@@ -74,7 +74,7 @@ def merged(binding: Tree, grouped: bool) -> tuple[Tree, Ints]:
     groups, parts = _groups_and_parts(binding, books, labels["group"][labels["closed"] == 0])
     groups["orphans"][NONE] = max(unmatched - books["waiting"].max(), 0)
     shown = (parts["version"] != NONE) | (books["predictions"] > 0) | (len(models) == 1)
-    counters = {"records": len(records), "slots": slot_ends[-1], "settled": settled}
+    counters = {"records": len(records), "slots": slot_ends[-1], "settled": settled, "undated": settled}
     counters["waiting"] = groups["waiting"].sum()
     counters["repeats"] = books["repeats"][shown].sum() + fleet["dropped"][0].get("repeats", 0)
     tables = {"counters": {name: np.array([count]) for name, count in counters.items()}, "groups": groups}
@@ -117,6 +117,9 @@ def _fill(track: Tree, live: Ints, records: Array, slots: Array, states: Array, 
     open_ = np.flatnonzero(named["closed"] == 0)
     named["closed"][named["closed"] > 0] += settled - book_of(track)["settled"]
     named["slot"][open_] = places = np.searchsorted(live, old["slot"][kept[open_]])
+    # Format 1 kept no time of a settled prediction. The part's latest stands in, so that a retry stays a repeat.
+    named["time"] = np.fmax.reduce(slots["time"], initial=book_of(track)["stamp"])
+    named["time"][open_] = slots["time"][places]
     slots["record"] = -1
     slots["record"][places] = open_
     unnamed["slot"] = closed = np.flatnonzero(slots["record"] < 0)
@@ -167,6 +170,7 @@ def _labels(models: list[Any], grouped: bool, settled: int, most: int | None) ->
     old, labels = np.concatenate(found), np.zeros(sum(map(len, found)), RECORD)
     for name in ("first", "second", "label", "slot"):
         labels[name] = old[name]
+    labels["time"] = np.nan
     labels["propensity"] = old["content"].view(np.float32)
     labels["group"] = np.repeat([group for group, _ in ledgers], list(map(len, found)))
     if grouped:
@@ -200,4 +204,5 @@ def _groups_and_parts(binding: Tree, books: Array, waiting: Array) -> tuple[Tree
         groups["predictions"][group] = max(groups["predictions"][group], last_row)
     names = "group", "version", "earlier_part", "last_row", "ready", "restamped_row"
     parts = {name: books[name] for name in ("predictions", "pending", "expired", "repeats", "stamp")}
+    parts["last_stamp"] = parts["stamp"]
     return groups, parts | dict(zip(names, np.array(rows, np.int64).T, strict=True))

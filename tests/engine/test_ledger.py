@@ -22,43 +22,55 @@ class Model:
     def __init__(self, cap, age):
         self.cap, self.age = cap, age
         self.issued, self.open, self.labels, self.waiting = {}, {}, {}, {}
-        self.counts = Counter()
+        self.counts, self.last = Counter(), math.inf
+
+    def times(self, id):
+        return [*self.issued.get(id, ())]
 
     def predict(self, id, prediction, timestamp, label):
         """Return the upper bound, or None for a row that is set aside."""
-        if math.isnan(prediction) or self.issued.get(id, prediction) != prediction:
+        time = timestamp or self.times(id)[-1]
+        if math.isnan(prediction) or self.issued.get(id, {}).get(time, prediction) != prediction:
             self.counts["rejected"] += 1
             return None
-        if id in self.issued:
+        if time in self.times(id):
             self.counts["repeats"] += 1
         else:
             self.counts["predictions"] += 1
             if id is not None:
-                self.issued[id], self.open[id] = prediction, timestamp
+                self.issued.setdefault(id, {})[time], self.open[id, time] = prediction, True
             if id in self.waiting:
                 self.observe(id, self.waiting.pop(id))
-            for oldest, time in list(self.open.items()):
-                if len(self.open) <= self.cap and timestamp - time <= self.age:
-                    break
-                del self.open[oldest]
-                self.labels[oldest] = EXPIRED
-                self.counts["expired"] += 1
+            self.expire(self.last if time - self.last > 2 * DAY else time)
+            self.last = time
         if label is not None and id is None:
             self.judge(prediction, label)
         elif label is not None:
-            self.observe(id, label, own=True)
+            self.observe(id, label, time, own=True)
         return prediction + 18
 
-    def observe(self, id, label, own=False):
-        first = self.labels.get(id, self.waiting.get(id))
+    def expire(self, now):
+        for id, time in list(self.open):
+            if len(self.open) <= self.cap and now - time <= self.age:
+                break
+            del self.open[id, time]
+            self.labels[id, time] = EXPIRED
+            self.counts["expired"] += 1
+
+    def observe(self, id, label, timestamp=None, label_timestamp=None, own=False):
         if label is None:
             return
-        if id is None:
+        times = (
+            [timestamp] if timestamp else [t for t in self.times(id) if t <= (label_timestamp or math.inf)]
+        )
+        pending = [time for time in times if (id, time) in self.open]
+        first = self.labels.get((id, times[-1])) if times else self.waiting.get(id)
+        if id is None or len(pending) > 1:
             self.counts["rejected"] += 1
-        elif id in self.open:
-            del self.open[id]
-            self.labels[id] = label
-            self.judge(self.issued[id], label)
+        elif pending:
+            del self.open[id, pending[0]]
+            self.labels[id, pending[0]] = label
+            self.judge(self.issued[id][pending[0]], label)
         elif first is None:
             self.waiting[id] = label
         elif not (own and first == label):  # a repeated row counts as one repeat
@@ -96,7 +108,16 @@ def test_it_follows_the_model_through_repeats_expiry_and_compaction(seed, cap, d
         id = None if rng.random() < 0.05 else int(now // 2 + rng.integers(-spread, spread))
         prediction = float((id or 0) + rng.choice([0, 1, math.nan], p=[0.9, 0.05, 0.05]))
         label = [None, (id or 0) + 18.0, (id or 0) - 19.0][rng.integers(3)]
-        return {"id": id, "prediction": prediction, "timestamp": 1.7e9 + now * DAY / 8, "label": label}
+        known, time = model.times(id), 1.7e9 + now * DAY / 8
+        time = [time, None, rng.choice(known)][rng.integers(3)] if known else time
+        return {"id": id, "prediction": prediction, "timestamp": time, "label": label}
+
+    def lone(row):
+        """Return a label that names an earlier prediction, or was known just after it, or says neither."""
+        label, time = {"id": row["id"], "label": row["label"]}, row["timestamp"]
+        if time not in model.times(row["id"]):
+            return label
+        return label | ({"timestamp": time} if rng.random() < 0.5 else {"label_timestamp": time + 1})
 
     for _ in range(70):
         rows = [draw() for _ in range(rng.choice([1, 5, 30, 200], p=[0.3, 0.3, 0.35, 0.05]))]
@@ -108,7 +129,7 @@ def test_it_follows_the_model_through_repeats_expiry_and_compaction(seed, cap, d
             )
             assert list(issued) == [model.predict(**row) for row in rows]
         else:
-            labels = [{"id": row["id"], "label": row["label"]} for row in rows]
+            labels = [lone(row | {"timestamp": None} if single else row) for row in rows]
             for label in labels:
                 model.observe(**label)
                 if single:
@@ -150,13 +171,15 @@ def test_waiting_labels_have_a_cap_and_the_oldest_give_way():
     assert figures(monitor, "labelled", "pending", "waiting_labels") == (1, 1, REMEMBERED - 1)
 
 
-@pytest.mark.parametrize("traffic", ["settled", "unlabelled", "orphans"])
+@pytest.mark.parametrize("traffic", ["settled", "unlabelled", "orphans", "one id"])
 def test_state_stops_growing(traffic):
     monitor, sizes = calibrated(max_pending=1000), []
     for start in range(0, 1_200_000, 20_000):
         rows = settled(start, start + 20_000)
         if traffic == "orphans":
             monitor.observe(rows)
+        elif traffic == "one id":
+            monitor.predict(rows | {"id": 0 * rows["id"], "timestamp": 1.7e9 + rows["id"]})
         else:
             monitor.predict(rows if traffic == "settled" else rows | {"label": np.full(20_000, np.nan)})
         if start % 300_000 == 280_000:

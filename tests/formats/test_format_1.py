@@ -28,6 +28,7 @@ from cpmon.replays.schedule import Delay
 from cpmon.service import batches
 from cpmon.service.registry import Registry
 from cpmon.service.settings import Settings
+from cpmon.service.store import Entry
 from cpmon.state import archive, journal_1
 from formats import comparing, steps
 from serving import crash, send
@@ -124,6 +125,25 @@ def test_opening_a_file_does_not_change_it(stored):
 )
 def test_the_copies_of_a_label_wait_once_or_not_at_all(stored, name, waiting):
     assert cpmon.Monitor.load(stored("monitors") / f"{name}.npz").status()["waiting_labels"] == waiting
+
+
+def test_an_id_of_the_release_may_come_again(stored):
+    monitor = cpmon.Monitor.load(stored("monitors") / "dropped_versions.npz")
+    row = cases("monitors")["dropped_versions"]["steps"][0]["rows"][0]
+    before, later = monitor.status(), row | {"timestamp": row["timestamp"] + 30 * 86_400}
+    monitor.record([row, later, later | {"model_version": "v3", "timestamp": later["timestamp"] + 86_400}])
+    added = [
+        monitor.status()[key] - before[key] for key in ("repeats", "predictions", "labelled", "rejected")
+    ]
+    assert added == [1, 2, 0, 0]
+
+
+def test_a_call_in_the_releases_journal_keeps_its_repeats():
+    runtime, rows = runtime_of(cpmon.Monitor()), {"id": "a", "timestamp": [1.7e9, 1.8e9], "prediction": 0}
+    body = pl.DataFrame(rows).write_ipc_stream(None).getvalue()
+    for encoding, predictions in ("arrow", 1), ("arrow 2", 2):
+        batches.repeat(runtime, Entry("record", 1.8e9, encoding, body, b""))
+        assert runtime.summary()["predictions"] == predictions
 
 
 def test_versions_share_their_sample_again(stored):

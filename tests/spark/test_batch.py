@@ -188,3 +188,16 @@ def test_a_key_is_plain_and_has_no_name_of_a_result(spark, adapter):
         adapter.replay(shuffled(spark, SMALL.with_columns(pl.struct("model"))))
     with pytest.raises(cpmon.InputError, match="rename it"):
         adapter.replay(shuffled(spark, SMALL.rename({"model": "method"})), by="method")
+
+
+@pytest.mark.parametrize("id", [["id"], ["id", "timestamp"]])
+def test_an_id_may_come_again(spark, adapter, id):
+    log = SMALL.with_columns(
+        id=pl.int_range(pl.len()).over("model") % 10 + 10 * pl.col("model").rank("dense")
+    )
+    labels = log.select("id", "label", pl.col("timestamp").dt.epoch("ms"))
+    found = adapter.replay(
+        shuffled(spark, log.drop("label")), labels=shuffled(spark, labels), id=id, warmup=50
+    )
+    assert_as_alone(found, log, id=id, warmup=50)
+    assert collected(found)["covered"].count() == len(log) - 3 * 50

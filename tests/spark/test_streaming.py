@@ -290,3 +290,18 @@ def test_an_idle_key_is_forgotten(spark, adapter, query):
 def test_a_wrong_shape_fails_the_call(query, dropped, options, message):
     with pytest.raises(cpmon.InputError, match=message):
         query(EVENTS.drop(dropped)).stream(**options)
+
+
+def test_an_id_may_come_again(spark, adapter, query):
+    log = fleet(1, 200).with_columns(id=pl.int_range(pl.len()) % 10)
+    labels = log.select(
+        "model", "id", "label", "timestamp", label_timestamp=pl.col("timestamp") + timedelta(hours=1)
+    )
+    events = pl.concat([log.drop("label"), labels], how="diagonal")
+    early, metrics = (
+        pl.coalesce("label_timestamp", "timestamp") < log["timestamp"][100],
+        adapter.Metrics(spark),
+    )
+    assert len(query(events).send(events.filter(early), events.filter(~early)).run(metrics=metrics)) == 200
+    (summary,) = metrics.summaries().values()
+    assert (summary["labelled"], summary["rejected"]) == (200, 0)
