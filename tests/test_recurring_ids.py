@@ -185,6 +185,18 @@ def test_any_of_one_ids_many_pending_predictions_can_be_named():
     assert counts(monitor.status()) == (200_000, 200_000, 0, 0, 0, 1)
 
 
+def test_a_pending_prediction_is_found_behind_others_that_are_forgotten():
+    monitor, log = cpmon.Monitor(), days(1, 5000)
+    monitor.record(unlabelled(log[:1]))
+    monitor.adjust(max_age_days=None)
+    monitor.record(log[1:])
+    monitor.record(days(100_001, 1)[1:])
+    for each in (reloaded(monitor), monitor):
+        each.record(unlabelled(log[:1]))
+        each.observe_one(0, 0.0)
+        assert counts(each.status()) == (105_000, 105_000, 0, 0, 1, 1)
+
+
 @pytest.mark.parametrize("calls", [1, 7])
 def test_calibration_rows_of_one_id_count_once_for_each_timestamp(calls):
     monitor, rows = (
@@ -226,6 +238,17 @@ def test_a_replay_does_not_guess(times):
     result = cpmon.replay(unlabelled(log), labels=log.select("id", "label", *times))
     assert result.summary["rejected_reasons"] == {"ambiguous_label": 480}
     assert result.rows["covered"].null_count() == 480
+
+
+@pytest.mark.parametrize("chunk", [500, 1500, 3000])
+def test_no_chunk_is_judged_by_the_labels_of_earlier_days(monkeypatch, chunk):
+    monkeypatch.setattr(replayer, "CHUNK", chunk)
+    log = days(60, 12)
+    result = cpmon.replay(
+        unlabelled(log), labels=log.select("id", "label", pl.col("label_timestamp") + 2 * DAY)
+    )
+    assert result.summary["rejected_reasons"] == {"ambiguous_label": 720}
+    assert False not in result.rows["covered"]
 
 
 @pytest.mark.parametrize("apart", [False, True])

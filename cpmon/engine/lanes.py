@@ -16,12 +16,12 @@ from cpmon.engine.records import ANONYMOUS, NO_SLOT, NONE, Tables, enter, is_rem
 
 LINKS = np.dtype(
     [
-        ("previous", "i4"),
-        ("open", "i4"),  # an earlier record, with none between that is still open
+        ("back", "i4", 2),  # earlier records, with none between that is still remembered, or still open
         ("jump", "i4"),  # one further back, so chosen that a search by time takes logarithmic steps
         ("depth", "i4"),
     ]
 )
+_REMEMBERED, _OPEN = range(2)
 WHILE_PENDING, ONCE_LABELLED = 12 * 3600.0, 1800.0
 """Within so many seconds, the predictions of two versions are for one outcome."""
 
@@ -40,32 +40,39 @@ def lanes_of(tables: Tables) -> Lanes:
 
 
 @scan
+def _latest(lanes: Lanes, found: int, kind: int) -> int:
+    """Return the latest record of a kind from this one back. Those passed over then link straight to it."""
+    last, links = found, lanes.links
+    while last != NONE and lanes.records[last]["closed"] != 0:
+        if kind == _REMEMBERED and is_remembered(lanes.counters[0, 0], lanes.records[last]):
+            break
+        last = links[last]["back"][kind]
+    while found != last and links[found]["back"][kind] != last:
+        back = links[found]["back"]
+        found, back[kind] = back[kind], last
+    return last
+
+
+@scan
 def remembered(lanes: Lanes, found: int) -> int:
     """Return this record, or else the latest before it that still counts."""
-    last = found
-    while last != NONE and not is_remembered(lanes.counters[0, 0], lanes.records[last]):
-        last = lanes.links[last]["previous"]
-    while found != last and lanes.links[found]["previous"] != last:
-        link = lanes.links[found]
-        found, link["previous"] = link["previous"], last
-    return last
+    return _latest(lanes, found, _REMEMBERED)
 
 
 @scan
 def still_open(lanes: Lanes, found: int) -> int:
     """Return this record, or else the latest before it that is open."""
-    last = found
-    while last != NONE and lanes.records[last]["closed"] != 0:
-        last = lanes.links[last]["open"]
-    while found != last and lanes.links[found]["open"] != last:
-        link = lanes.links[found]
-        found, link["open"] = link["open"], last
-    return last
+    return _latest(lanes, found, _OPEN)
 
 
 @scan
 def previous(lanes: Lanes, found: int) -> int:
-    return remembered(lanes, lanes.links[found]["previous"])
+    return remembered(lanes, lanes.links[found]["back"][_REMEMBERED])
+
+
+@scan
+def previous_open(lanes: Lanes, found: int) -> int:
+    return still_open(lanes, lanes.links[found]["back"][_OPEN])
 
 
 @search
@@ -77,7 +84,7 @@ def around(lanes: Lanes, head: int, time: float) -> tuple[int, int]:
         if link["jump"] != NONE and records[link["jump"]]["time"] > time:
             found = link["jump"]
         else:
-            after, found = found, link["previous"]
+            after, found = found, link["back"][_REMEMBERED]
     known = after != NONE and is_remembered(lanes.counters[0, 0], records[after])
     return remembered(lanes, found), after if known else NONE
 
@@ -156,7 +163,7 @@ def add(tables: Tables, found: int) -> None:
         link, last = links[found], links[before]
         far = links[last["jump"]]
         even = last["depth"] - far["depth"] == far["depth"] - links[far["jump"]]["depth"]
-        link["previous"] = link["open"] = before
+        link["back"][_REMEMBERED] = link["back"][_OPEN] = before
         link["depth"], link["jump"] = last["depth"] + 1, far["jump"] if even else before
 
 

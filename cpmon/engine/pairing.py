@@ -8,7 +8,17 @@ import numpy as np
 
 from cpmon.engine.events import Outcome
 from cpmon.engine.jit import scan, search
-from cpmon.engine.lanes import Lanes, around, at, head_of, partner, previous, remembered, still_open
+from cpmon.engine.lanes import (
+    Lanes,
+    around,
+    at,
+    head_of,
+    partner,
+    previous,
+    previous_open,
+    remembered,
+    still_open,
+)
 from cpmon.engine.records import NO_SLOT, NONE
 
 JOINED, WAITING, TOO_LATE, AMBIGUOUS = map(
@@ -72,7 +82,7 @@ def _pending(lanes: Lanes, head: int, known_at: float) -> tuple[int, int, int]:
         last = NONE if records[head]["slot"] == NO_SLOT else around(lanes, head, known_at)[0]
         found = still_open(lanes, last)
         if found != NONE:
-            if still_open(lanes, lanes.links[found]["open"]) != NONE or (
+            if previous_open(lanes, found) != NONE or (
                 one != NONE and partner(lanes, head, lane, records[one]["time"], False) != found
             ):
                 return AMBIGUOUS, NONE, NONE

@@ -62,7 +62,7 @@ class Feeder(Stateful):
         self, fields: Floats, labels: Labels, last: bool, progress: Callable[[int], None]
     ) -> tuple[int, Floats, Floats]:
         """Take rows in time order. Returns how many went to the warm-up, and the others' answers and labels."""
-        label, row, source = labels.take(fields, last)
+        label, row, source, _ = labels.take(fields, last)
         known = labels.fill(fields[LABEL : LABEL_PROPENSITY + 1 : LABEL_PROPENSITY - LABEL], source)
         if self._layout.versions.names and (fields[VERSION] > 0).any():
             shared = Labels(fields[:VALUES, ~np.isnan(fields[LABEL])])

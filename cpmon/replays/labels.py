@@ -9,7 +9,7 @@ import numpy as np
 
 from cpmon.engine.events import GROUP, KEY, LABEL, LABEL_PROPENSITY, LABEL_TIME, TIME, VERSION, codes
 from cpmon.engine.jit import Bools, Floats, Ints, kernel
-from cpmon.engine.lanes import ONCE_LABELLED, are_together
+from cpmon.engine.lanes import WHILE_PENDING, are_together
 from cpmon.engine.records import NONE
 
 _NO_LABEL = -1
@@ -24,6 +24,8 @@ class Pairs(NamedTuple):
     """For each of those labels, the row from which its delay counts."""
     source: Ints
     """For each row, the label that it will get, or -1."""
+    unclear: Ints
+    """A row of each id that has an earlier prediction without a label, so that its labels are ambiguous."""
 
 
 class _Rows(NamedTuple):
@@ -33,6 +35,8 @@ class _Rows(NamedTuple):
     version: Ints
     labelled_at: Floats
     """When a row's own label is known, or infinity."""
+    unclear: Bools
+    """Whether earlier chunks have left several predictions of its id pending."""
 
 
 class _Index(NamedTuple):
@@ -53,6 +57,9 @@ class Labels:
         self.fields, self._whole = fields, whole
         self.matched = np.zeros(fields.shape[1], np.bool_)
         self._taken: dict[int, Ints] = {}
+        self._made = np.full(fields.shape[1], np.nan)
+        """The time of the row for which each label was first taken."""
+        self._unclear: dict[int, Floats] = {}
         self._naming = 0.0
         """Above 0 if nearly all labels so far have named a row by their timestamp."""
         groups, self._times = codes(fields[GROUP]), np.fmin(np.fmin(fields[TIME], fields[LABEL_TIME]), np.inf)
@@ -64,15 +71,15 @@ class Labels:
 
     def pairs(self, rows: Floats, last: bool = True) -> Pairs:
         """Pair labels with these rows, which are all of one group."""
-        labels, anchors = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        label = row = unclear = np.zeros(0, np.int64)
         source = np.full(rows.shape[1], _NO_LABEL)
-        for group in sorted({NONE, *codes(rows[GROUP, :1]).tolist()} & self._groups if rows.size else ()):
-            label, row, found = self._pairs(rows, group, last or self._whole)
-            labels.append(label)
-            anchors.append(row)
-            source = np.where(found == _NO_LABEL, source, found)
-        order = np.argsort(np.hstack(labels))
-        return Pairs(np.hstack(labels)[order], np.hstack(anchors)[order], source)
+        for group in sorted({NONE, _group(rows)} & self._groups if rows.size else ()):
+            found = self._pairs(rows, group, last or self._whole)
+            label, row = np.append(label, found.label), np.append(row, found.row)
+            source = np.where(found.source == _NO_LABEL, source, found.source)
+            unclear = np.append(unclear, found.unclear)
+        order = np.argsort(label)
+        return Pairs(label[order], row[order], source, unclear)
 
     def _pairs(self, rows: Floats, group: int, last: bool) -> Pairs:
         """Pair the labels that name this group."""
@@ -86,25 +93,33 @@ class Labels:
         spans = spans[(low < high) & (second == rows[KEY + 1, order[first]])]
 
         labelled_at = np.where(np.isnan(rows[LABEL]), np.inf, np.fmax(rows[LABEL_TIME], times))
-        ordered = _Rows(times[order], codes(rows[VERSION, order]), labelled_at[order])
-        label, row, source, naming = _pair(ordered, self._index, spans, times.max(), last, False)
+        unclear = np.isin(keys, self._unclear.get(_group(rows), ()))
+        ordered = _Rows(times[order], codes(rows[VERSION, order]), labelled_at[order], unclear)
+        label, row, source, stuck, naming = _pair(ordered, self._index, spans, times.max(), last, False)
         self._naming += naming
         if self._naming > 0:
-            label, row, source, _ = _pair(ordered, self._index, spans, times.max(), last, True)
+            label, row, source, stuck, _ = _pair(ordered, self._index, spans, times.max(), last, True)
         source[order] = np.where(source == _NO_LABEL, source, self._order[source])
-        return Pairs(self._order[label], order[row], source)
+        return Pairs(self._order[label], order[row], source, order[stuck])
 
     def take(self, rows: Floats, last: bool) -> Pairs:
         """As `pairs`, but no label is handed out twice for rows that have times."""
-        label, row, source = self.pairs(rows, last)
+        label, row, source, unclear = found = self.pairs(rows, last)
         if not len(label):
-            return Pairs(label, row, source)
-        fresh = self.hand_out(int(codes(rows[GROUP, :1])[0]), label) | np.isnan(rows[TIME, row])
+            return found
+        group = _group(rows)
+        fresh = self.hand_out(group, label) | np.isnan(rows[TIME, row])
+        self._made[label[fresh]] = rows[TIME, row[fresh]]
         if not fresh.all():
-            # Another version's row may have had it, at the end of the last chunk.
-            shares = np.isfinite(self._times[source]) & (self._times[source] > rows[TIME] - ONCE_LABELLED)
-            source[np.isin(source, label[~fresh]) & ~shares] = _NO_LABEL
-        return Pairs(label[fresh], row[fresh], source)
+            # A row of an earlier chunk has had it, which is right only if that was for the same outcome.
+            again = np.flatnonzero(np.isin(source, label[~fresh]))
+            times, had = rows[TIME, again], source[again]
+            other = (times - self._made[had] >= WHILE_PENDING) & (self.fields[TIME, had] != times)
+            unclear = np.append(unclear, again[other & (self._times[had] >= times)])
+            source[again[other]] = _NO_LABEL
+        if len(unclear):
+            self._unclear[group] = np.union1d(self._unclear.get(group, ()), rows[KEY, unclear])
+        return Pairs(label[fresh], row[fresh], source, unclear)
 
     def hand_out(self, group: int, labels: Ints) -> Bools:
         """Note that a group has got these labels, which ascend. Returns which of them it did not have."""
@@ -129,6 +144,10 @@ class Labels:
         return known
 
 
+def _group(rows: Floats) -> int:
+    return int(codes(rows[GROUP, :1])[0])
+
+
 def _by_key_and_time(keys: Floats, times: Floats) -> Ints:
     order = np.argsort(keys)
     return order if np.diff(keys[order]).all() else np.lexsort((times, keys))
@@ -137,7 +156,7 @@ def _by_key_and_time(keys: Floats, times: Floats) -> Ints:
 @kernel
 def _pair(
     rows: _Rows, labels: _Index, spans: Ints, end: float, last: bool, names: bool
-) -> tuple[Ints, Ints, Ints, float]:
+) -> tuple[Ints, Ints, Ints, Ints, float]:
     """Go through each id's rows and labels in the order of time. `spans` has where both begin and end.
 
     The rows from `start` on are those that different versions made for one outcome. If labels' timestamps are known
@@ -145,14 +164,16 @@ def _pair(
     """
     taken, anchors = np.empty(len(labels.time), np.int64), np.empty(len(labels.time), np.int64)
     source, newest = np.full(len(rows.time), _NO_LABEL), np.full(rows.version.max() + 1, -1)
+    unclear = np.zeros(len(spans), np.bool_)
     count = named = within = 0
-    for span in spans:
+    for place, span in enumerate(spans):
         first, stop, low, high = span[0], span[1], span[2], span[3]
         label = low + np.searchsorted(labels.time[low:high], rows.time[first])
         early = label == high
         if early:
             label, high = low, low + 1  # no label is later than the row, so their clocks may differ
-        row, start, unlabelled, labelled_at, pace = first, first, 0, np.inf, np.inf
+        row, start, unlabelled, labelled_at = first, first, 2 * rows.unclear[first], np.inf
+        pace = _first_pace(rows, first, stop)
         while True:
             time = labels.time[label] if label < high else np.inf
             while row < stop and (row == first or rows.time[row] <= time):
@@ -171,6 +192,10 @@ def _pair(
             )
             if beyond and not last and (other or labelled_at < np.inf):
                 break
+            if exact and source[start] != _NO_LABEL and labels.name[source[start]] < labels.name[label]:
+                # Each has a label that names it, so these versions' rows were not for one outcome.
+                start += np.searchsorted(rows.time[start:row], labels.name[label])
+                source[start:row], labelled_at = _NO_LABEL, np.inf
             taken[count], anchors[count] = label, start
             count, named, within = count + 1, named + exact, within + (not (early or beyond))
             if labels.usable[label] and not other:
@@ -183,7 +208,17 @@ def _pair(
             label += 1
             if beyond and not last:
                 break
-    return taken[:count], anchors[:count], source, named - _NEARLY_ALL * within
+        unclear[place] = unlabelled > 0 and not names
+    return taken[:count], anchors[:count], source, spans[unclear, 0], named - _NEARLY_ALL * within
+
+
+@kernel
+def _first_pace(rows: _Rows, first: int, stop: int) -> float:
+    """Return the time after which the version of an id's first row predicts it again."""
+    for row in range(first + 1, stop):
+        if rows.version[row] == rows.version[first] and rows.time[row] > rows.time[first]:
+            return float(rows.time[row] - rows.time[first])
+    return np.inf
 
 
 @kernel

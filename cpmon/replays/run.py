@@ -222,7 +222,7 @@ class Run(Stateful):
         labels, (pending, ago) = self.labels, self._pending(fields)
         rows, unmatched = np.hstack([pending, fields[:VALUES]]), ~labels.matched
         for group, places in split(codes(rows[GROUP])):
-            label, row, source = labels.pairs(rows[:, places])
+            label, row, source, _ = labels.pairs(rows[:, places])
             unmatched[label], row = False, places[row]
             labels.distrust(np.setdiff1d(label[row >= len(ago)], source))
             label, row = label[row < len(ago)], row[row < len(ago)]
