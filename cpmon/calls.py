@@ -158,6 +158,8 @@ class Calls(Stateful):
             warn(refusals[0])
 
     def _start_serving(self) -> None:
+        if self.flow:
+            self.flow.show_watchers()  # the rows so far were not served
         self._transaction.set(self, "serves", True)
 
     def _count(self, reasons: Counter[str]) -> None:

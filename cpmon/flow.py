@@ -38,7 +38,7 @@ from cpmon.pipeline.router import Part, Router, Stages
 from cpmon.pipeline.transaction import Transaction
 from cpmon.plugin.catalogue import Catalogue
 from cpmon.plugin.kinds import Schema, Setup
-from cpmon.plugin.observers import Calibration, SetAside
+from cpmon.plugin.observers import Calibration, Review, SetAside
 from cpmon.plugin.recipe import Recipe
 from cpmon.watch.judging import judge
 from cpmon.watch.watch import Watch
@@ -172,7 +172,12 @@ class Flow(Stateful):
             ].tolist()
             kinds = events[unused, KIND]
             times = np.where(kinds == LONE_LABEL, events[unused, LABEL_TIME], events[unused, TIME])
-            rows = SetAside(tuple(reasons), read_only(kinds != PREDICTION), read_only(times), self.clock)
+            taken = outcomes == Outcome.ISSUED, np.isin(outcomes, (Outcome.JOINED, Outcome.UNKNOWN_CLASS))
+            counts, is_label = np.cumsum(np.column_stack(taken), axis=0), kinds != PREDICTION
+            behind = counts[-1] - counts[unused]
+            rows = SetAside(
+                tuple(reasons), read_only(is_label), read_only(times), read_only(behind), self.clock
+            )
             self._backlog.notify(Notice("set_aside", (rows,)))
 
     # Undoing a call
@@ -190,7 +195,7 @@ class Flow(Stateful):
 
     # Between events
 
-    def show_watchers(self) -> None:
+    def show_watchers(self, *more: Notice) -> None:
         """Bring the counts and the observers up to date."""
         # A part's number may have gone to another by the time that a checkpoint repeats these steps.
         notices, names = [], partial(self.names, parts=self.router.numbered.copy())
@@ -203,16 +208,33 @@ class Flow(Stateful):
                     notices.append(
                         Notice("observe", (judge(item, self._issuer, level, self.clock, names),), level)
                     )
+            elif item.hook == "restart":
+                part, calibration = item.arguments
+                group, version = names(part)
+                notices.append(
+                    item._replace(arguments=(part, calibration._replace(group=group, version=version)))
+                )
             else:
                 notices.append(item)
         self._transaction.set(self.router, "just_dropped", set())
         self._transaction.repair(self.watch)
-        if notices:
-            self._transaction.run(self.watch, self.watch.notify, notices)
+        if notices := [*notices, *more]:
+            self._transaction.run(
+                self.watch, self.watch.notify, notices, self.layout.config, self.serves, self.clock
+            )
 
     def review(self, serves: bool, clock: float) -> None:
         """Before a summary, let the observers judge all that they have seen."""
-        self.show_watchers()
+        self.clock, parts, notices = clock, list(self.router.parts()), []
+        unmatched = self.ledger.count("waiting") + int(self.ledger.groups.rows["orphans"].sum())
+        for level in range(len(self.watch.levels)):
+            pipelines = {part.number: part.pipelines[level] for part in parts if part.pipelines}
+            changes = {number: tuple(each.changes) for number, each in pipelines.items() if each.detects()}
+            notices.append(
+                Notice("review", (Review(frozenset(self.router.retired), changes, unmatched),), level)
+            )
+        # A later alpha may close an incident that an earlier one words.
+        self.show_watchers(*notices, *notices[:-1])
 
     def catch_up(self) -> None:
         """Let every stage finish with the blocks so far, so that slots may move and state can be saved."""

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -72,8 +73,8 @@ def crash(registry):
 def timeless(summary):
     """Return a summary without what depends on the time of day."""
     if isinstance(summary, dict):
-        timed = ("time", "delay")
-        return {key: timeless(value) for key, value in summary.items() if not any(w in key for w in timed)}
+        timed = re.compile("time|delay|^(verified_until|start|end|since|raised|closed|what)$")
+        return {key: timeless(value) for key, value in summary.items() if not timed.search(key)}
     return [timeless(each) for each in summary] if isinstance(summary, list) else summary
 
 

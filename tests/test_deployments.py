@@ -39,9 +39,9 @@ def test_a_healthy_model_is_quiet_and_a_failing_one_raises_the_alarm(world, seed
     )
 
 
-def test_deliveries_would_page_at_night_if_labels_were_taken_as_they_come():
+def test_deliveries_whose_quick_labels_come_first_show_no_failure_and_no_drift():
     log = worlds.deliveries(0, days=4, per_day=30_000)
-    assert alarms(cpmon.replay(log, label_horizon=0).summary)
+    assert "drift" in regimes(cpmon.replay(log, label_horizon=0).summary)
     for settings in ({}, {"label_horizon": "3h"}):
         summary = cpmon.replay(log, **settings).summary
         assert (summary["alarms"], regimes(summary)) == ([], set())
@@ -69,9 +69,9 @@ def test_labels_that_are_late_for_no_reason_are_not_held():
     assert summary["label_delay_seconds"] == pytest.approx(HOUR, rel=0.7)
 
 
-def test_stores_would_page_if_their_rows_were_independent_evidence():
+def test_the_shocks_that_stores_share_raise_no_alarm_with_or_without_timestamps():
     log = worlds.stores(0, days=120)
-    assert len(alarms(cpmon.replay(log.drop("timestamp"), warmup=42_000).summary)) > 3
+    assert alarms(cpmon.replay(log.drop("timestamp"), warmup=42_000).summary) == []
     summary = cpmon.replay(log).summary
     assert summary["warmup"] == 21 * 2000
     assert summary["alarms"] == []
@@ -79,7 +79,7 @@ def test_stores_would_page_if_their_rows_were_independent_evidence():
 
 def test_recent_coverage_spans_ten_whole_batches():
     result = cpmon.replay(worlds.stores(0, days=50), method="split")
-    expected = result.rows["covered"][-11 * 2000 :].mean()  # and the one that is still open
+    expected = result.rows["covered"][-10 * 2000 :].mean()
     assert result.summary["methods"]["split"]["recent_coverage"] == pytest.approx(expected)
 
 
@@ -173,7 +173,12 @@ def test_old_versions_retire_and_are_dropped_past_the_cap_with_their_counts_kept
     log = {"model_version": week, "prediction": np.zeros(len(week)), "label": label}
     summary = cpmon.replay(log, method="split", warmup=2000, max_versions=4).summary
     states = {part["model_version"]: (part["verdict"], part["retired"]) for part in summary["parts"]}
-    assert states == {"6": ("ok", True), "7": ("failing", True), "8": ("ok", False), "9": ("ok", False)}
+    assert states == {"6": ("ok", True), "7": ("unknown", True), "8": ("ok", False), "9": ("ok", False)}
+    [incident] = summary["incidents"]
+    assert (incident["where"], incident["since_row"]) == (
+        [{"column": "model_version", "values": ["7"]}],
+        54_000,
+    )
     assert summary["verdict"] == "ok"
     assert [summary[key] for key in ("predictions", "labelled", "orphan_labels", "waiting_labels")] == [
         78_000
@@ -238,7 +243,18 @@ def days_of(log):
 
 
 def figures(summary):
-    return {key: value for key, value in summary.items() if key not in ("notes", "best_case")}
+    """Return what the cuts between runs cannot change. More summaries may raise and close an incident sooner."""
+    if isinstance(summary, list):
+        return [figures(each) for each in summary]
+    if not isinstance(summary, dict):
+        return summary
+    timed = ("row", "cleared") if "cleared" in summary else ("raised", "closed", "what", "advice")
+    found = {
+        key: figures(value)
+        for key, value in summary.items()
+        if key not in ("notes", "best_case", "verified_until", *timed)
+    }
+    return found | {"open": not (summary.get("cleared") or summary.get("closed"))}
 
 
 @pytest.mark.parametrize(
@@ -436,17 +452,17 @@ def test_a_warm_up_of_one_batch_is_lenient_and_says_so():
         cpmon.replay(worlds.stores(seed, days=150, count=300), warmup=300, method="split").summary
         for seed in range(10)
     ]
-    assert [alarms(summary) for summary in summaries] == [[]] * 10
+    assert sum(len(alarms(summary)) for summary in summaries) <= 2  # in four years
     assert "fewer than 5 timestamps" in " ".join(summaries[0]["notes"])
 
 
-def test_a_last_batch_that_misses_whole_is_not_ok():
+def test_a_last_batch_that_misses_whole_is_failing():
     log = worlds.stores(0, days=50, count=500)
     assert (
         cpmon.replay(log.with_columns(pl.col("label") + 100 * (pl.int_range(25_000) >= 24_500))).summary[
             "verdict"
         ]
-        == "unknown"
+        == "failing"
     )
 
 

@@ -153,7 +153,7 @@ def test_parts_have_names_and_count_their_rows_apart(spy):
     assert [spy.batches[-1].names(part) for part in spy.saw("part")] == keys
     assert spy.saw("position") == [0, 0, 1, 2]
     assert np.concatenate([each.block.row for each in spy.batches]).tolist() == [0, 0, 0, 1]
-    assert set(spy.assessed) == set(spy.saw("part"))
+    assert set(spy.assessed) == {None, *spy.saw("part")}
 
 
 def test_events_come_without_a_summary_and_all_before_a_save(spy):
@@ -265,7 +265,13 @@ def scripted(kind, on_part=False):
                     continue
                 if (row := issued.block.row[i]) == 100:
                     part = issued.part[i] if on_part else None
-                    self.incident = incidents.open(kind, WHAT, part=part, advice=ADVICE, since=issued.time[i])
+                    self.incident = incidents.open(
+                        kind,
+                        WHAT,
+                        parts=None if part is None else [part],
+                        advice=ADVICE,
+                        since=issued.time[i],
+                    )
                 elif row == 200:
                     incidents.revise(self.incident, since_row=row - 150, where=[{"column": "x_age"}])
                 elif row == 300:
@@ -293,6 +299,7 @@ def test_an_incident_is_opened_revised_and_closed(kind, resumes):
         "closed": None,
         "where": [],
         "what": WHAT,
+        "cause": "",
         "advice": ADVICE,
         "examples": [],
     }
@@ -386,7 +393,7 @@ def test_the_terminal_and_the_pages_speak_of_an_open_incident(kind, capsys, monk
 def test_the_report_tells_the_part_with_the_incident_from_the_other(kind):
     page = words(report.html(two_versions(kind, on_part=True)))
     assert f"version old, target 90% {WHAT}" in page
-    assert "version new, target 90% Coverage holds" in page
+    assert "version new, target 90% Coverage is near its target" in page
 
 
 def test_a_closed_incident_leaves_the_headline():

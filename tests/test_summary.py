@@ -49,7 +49,7 @@ def test_a_replay_is_judged_by_the_baseline_which_adapting_would_hide():
 
 
 @pytest.mark.parametrize(
-    ("call", "served", "verdict"), [("predict", "auto", "ok"), ("record", "baseline", "failing")]
+    ("call", "served", "verdict"), [("predict", "auto", "at_risk"), ("record", "baseline", "failing")]
 )
 def test_the_monitors_own_sets_are_served_once_callers_take_them(call, served, verdict):
     monitor = cpmon.Monitor()
@@ -60,7 +60,7 @@ def test_the_monitors_own_sets_are_served_once_callers_take_them(call, served, v
     assert monitor.status()["served"] == "auto"
 
 
-@pytest.mark.parametrize(("half_width", "verdict"), [(0.5, "failing"), (50, "ok")])
+@pytest.mark.parametrize(("half_width", "verdict"), [(0.5, "failing"), (50, "at_risk")])
 def test_logged_sets_are_served_where_there_are_any(half_width, verdict):
     frame, monitor = bounded(DRIFTING, half_width), cpmon.Monitor(method="aci")
     monitor.calibrate(DRIFTING[:500])

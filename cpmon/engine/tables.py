@@ -37,6 +37,9 @@ class Ragged(Stateful):
         start, length = self.spans[part] if part < len(self.spans) else (0, 0)
         return self.values[start : start + length]
 
+    def export(self) -> dict[str, Any]:
+        return {"values": self.values[: self.spans.sum(axis=1).max(initial=0)], "spans": self.spans}
+
     def reserve(self, parts: Ints, lengths: Ints, most: int) -> None:
         """Make the arrays of these parts at least so long, but no longer than `most`. New entries are zero."""
         self.spans = grown(self.spans, int(parts.max()) + 1)

@@ -101,6 +101,9 @@ class Pipeline(Stateful):
         calibration = self._calibrate(since, position, categorical)
         return [*forecasts, *self.run(rest, False)], (cut, calibration)
 
+    def detects(self) -> bool:
+        return bool(self._recipe.detectors)
+
     def catch_up(self) -> None:
         if self.forecaster:
             self.forecaster.catch_up()

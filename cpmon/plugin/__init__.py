@@ -11,6 +11,7 @@ from cpmon.engine.tables import Ragged, grown
 from cpmon.engine.window import Weights, Window, weighted_quantile
 from cpmon.errors import InputError
 from cpmon.inputs.cells import category
+from cpmon.plugin import prose
 from cpmon.plugin.formats import Exchange, LogFormat, Record
 from cpmon.plugin.hookspecs import hookimpl
 from cpmon.plugin.kinds import (
@@ -37,6 +38,7 @@ from cpmon.plugin.observers import (
     Calibration,
     Issued,
     Observer,
+    Review,
     SetAside,
     Standing,
     negligible_miss_rate,
@@ -83,6 +85,7 @@ __all__ = [
     "Ragged",
     "Record",
     "Regime",
+    "Review",
     "Schema",
     "Score",
     "SetAside",
@@ -103,6 +106,7 @@ __all__ = [
     "negligible_miss_rate",
     "order_statistic",
     "parse_body",
+    "prose",
     "rank",
     "read_only",
     "reduction",

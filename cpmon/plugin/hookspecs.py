@@ -17,7 +17,7 @@ import pluggy
 from cpmon.engine.block import Block
 from cpmon.engine.jit import Floats
 from cpmon.engine.window import Weights, Window
-from cpmon.plugin.observers import Assessment, Calibration, Issued, SetAside
+from cpmon.plugin.observers import Assessment, Calibration, Issued, Review, SetAside
 
 hookspec = pluggy.HookspecMarker("cpmon")
 hookimpl = pluggy.HookimplMarker("cpmon")
@@ -93,5 +93,13 @@ def forget(part: int) -> None:
 
 
 @hookspec
-def assess(part: int) -> Assessment | None:
-    """Say how a part's watched methods stand, for the summary. Of several verdicts the worst counts."""
+def review(facts: Review) -> None:
+    """Judge all that has been seen, since a summary follows. Incidents may be opened, revised and closed."""
+
+
+@hookspec
+def assess(part: int | None) -> Assessment | None:
+    """Say how the watched methods stand on a part, or for None on all traffic. It must change no state.
+
+    Of several observers' verdicts the worst counts.
+    """

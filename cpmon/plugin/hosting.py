@@ -17,7 +17,7 @@ from cpmon.plugin.kinds import Plugin, Setup
 from cpmon.plugin.recipe import HOOKS, PluginSpec
 
 Kind = TypeVar("Kind", bound=Plugin)
-OBSERVER_HOOKS = ("observe", "set_aside", "restart", "forget", "assess")
+OBSERVER_HOOKS = ("observe", "set_aside", "restart", "forget", "review", "assess")
 _ARRAY, _FLOAT = np.ndarray, np.dtype(np.float64)
 
 

@@ -17,6 +17,7 @@ from cpmon.engine.state import Stateful
 if TYPE_CHECKING:
     import polars as pl
 
+    from cpmon.plugin.observers import Serving
     from cpmon.watch.incidents import Incidents
 
 Task = Literal["regression", "classification"]
@@ -89,6 +90,8 @@ class Setup:
     """For a method: how many scores slide through its window, or None. Methods joined by `+` share the longest."""
     incidents: "Incidents" = field(default=None, repr=False)  # type: ignore[assignment]
     """For an observer: where it opens and closes incidents."""
+    monitor: "Serving" = field(default=None, repr=False)  # type: ignore[assignment]
+    """For an observer: the monitor's settings, and whose sets are served."""
 
     def index(self, name: str) -> int:
         """Return where `block.columns` holds the column that a `Need` asked for."""

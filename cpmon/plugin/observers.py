@@ -1,10 +1,11 @@
 """The kind of plugin that watches the issued sets, and what it is shown."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
+from cpmon.config import Config
 from cpmon.engine.block import Block
 from cpmon.engine.jit import Bools, Floats, Ints
 from cpmon.plugin.kinds import Plugin
@@ -49,6 +50,16 @@ class Issued(NamedTuple):
     names: Callable[[int], tuple[str | None, str | None]]
     """Returns the group and the model version of a part."""
 
+    @property
+    def made_at(self) -> Ints:
+        """The position of the event's prediction."""
+        return self.block.tags["made_at"]
+
+    @property
+    def sampled(self) -> Bools:
+        """Whether the event is a label that has just come, and belongs to a uniform sample of all rows."""
+        return self.block.tags["sampled"]
+
     def events_by_part(self) -> tuple[Ints, Ints]:
         """Return the parts that have events here, and how many each has."""
         counts = np.bincount(self.part)
@@ -62,6 +73,8 @@ class SetAside(NamedTuple):
     is_label: Bools
     time: Floats
     """Each row's own time in seconds, or NaN."""
+    behind: Ints
+    """Shape (rows, 2): how many predictions, and how many labels, came after it and have been observed already."""
     clock: float
 
 
@@ -80,6 +93,31 @@ class Calibration(NamedTuple):
     """What has thresholds of its own: `pool`, `segment` or `class`."""
     missed: Bools | None = None
     """Which of the rows lie outside the baseline's sets."""
+    group: str | None = None
+    version: str | None = None
+
+
+class Review(NamedTuple):
+    """What a monitor knows beside its events, just before a summary."""
+
+    retired: frozenset[int]
+    """The parts whose version the user has ended."""
+    regime_changes: Mapping[int, Sequence[Mapping[str, Any]]]
+    """Those of each part, as in the summary, or no entry if its regime is not detected."""
+    unmatched: int
+    """How many labels have found no prediction so far."""
+
+
+class Serving(Protocol):
+    """What `setup.monitor` tells an observer, as of the events that it is being shown."""
+
+    config: Config
+    """The monitor's settings, under the names of `Monitor`'s keywords."""
+    forecasts: bool
+    """Whether cpmon makes sets of its own. Otherwise it only audits."""
+
+    def served(self, part: int) -> int:
+        """Return the watched method whose sets the model's users get."""
 
 
 class Standing(NamedTuple):
@@ -91,10 +129,16 @@ class Standing(NamedTuple):
     misses: int
     tolerated: float
     """The highest miss rate that would never be called failing."""
+    interval: tuple[float, float] | None = None
+    """Where the miss rate of these labels' period lies, with 95% confidence."""
+    period: tuple[float, float] = (np.nan, np.nan)
+    """The times of their first and last prediction."""
+    verified_until: float = np.nan
+    """The prediction time up to which labels are in."""
 
 
 class Assessment(NamedTuple):
-    """What an observer says of one part."""
+    """What an observer says of one part, or of all traffic."""
 
     standings: Sequence[Standing]
     """One for each watched method."""
@@ -102,6 +146,8 @@ class Assessment(NamedTuple):
     """Whether the part has had labels enough to be judged in the place of the versions before it."""
     alarms: Sequence[Mapping[str, Any]] = ()
     """Each has a `row`, a `cleared` row or None, and the number of its `method`, or None for the served one."""
+    ended: bool = False
+    """Whether the version has failed and serves no more, and later labels have shown that its successor holds."""
 
     def checked(self) -> "Assessment":
         if [each.verdict in ("ok", "unknown", "failing") for each in self.standings] != [True] * 3:

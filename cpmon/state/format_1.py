@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from cpmon.engine.jit import Array, read_only
+from cpmon.engine.sets import OWN, SERVED_ALREADY
+from cpmon.labels.selection_bias import speaks_of
 from cpmon.state.ledgers_1 import Tree, bias_of, book_of, merged
 
 _CHANCE = 2
 """The column of a block that held the propensity."""
 _TOTALS = ("issued", "infinite", "size", "labels", "misses", "weight", "weighted_misses")
-_METHODS = _RARE = 3
-"""How many methods are watched. The rare class's detector follows theirs."""
+_METHODS = 3
 _SIEVE = {
     **{name: name for name in ("horizon", "lags", "means", "moments", "newest_row", "now", "complete")},
     **{
@@ -58,12 +59,13 @@ def _flow(old: Tree, config: Tree) -> Tree:
         for number, (group, version, model) in enumerate(models)
     ]
     gone = {key: int(dropped[0].get(key, 0)) for key in ("predictions", "expired")}
+    gates = _gates([each[0] for each in tracks]) | {"queued": queued, "position": ledger["parts"]["last_row"]}
+    facts = [_facts(old["layout"], group, version, gates, k) for k, (group, version, _) in enumerate(models)]
     levels = [
-        _watchers([each[level]["audit"] for each in tracks], totals, old["schema"]["classes"])
+        _watchers([each[level]["audit"] for each in tracks], totals, facts, level == 0)
         for level, totals in enumerate(dropped)
     ]
     now = float(np.fmax.reduce(ledger["parts"]["stamp"]))
-    gates = _gates([each[0] for each in tracks]) | {"queued": queued, "position": ledger["parts"]["last_row"]}
     return {key: old[key] for key in ("schema", "forecasts")} | {
         "layout": old["layout"] | {"reads_id_time": False},
         "ledger": ledger,
@@ -146,8 +148,20 @@ def _ragged(arrays: list[Array]) -> Tree:
     return {"values": values, "spans": np.column_stack([lengths.cumsum() - lengths, lengths])}
 
 
-def _watchers(audits: list[Tree], dropped: Tree, classes: list[str]) -> Tree:
-    """Return the counts and the alarms of one alpha. Timelines and rings are cut to what has been used."""
+def _facts(layout: Tree, group: int, version: int, gates: Tree, part: int) -> Tree:
+    """Return what the built-in observers need to know of a part, beside its audit."""
+    return {
+        "group": layout["groups"]["names"][group - 1] if group else None,
+        "version": layout["versions"]["names"][version - 1] if version else None,
+        "rows": int(gates["rows"][part]),
+        "position": int(gates["position"][part]),
+        "distinct": 1 - gates["tied_predictions"][part] / max(gates["timed_predictions"][part], 1),
+        "fair": [speaks_of(method, int(gates["bias"][part])) for method in (OWN, SERVED_ALREADY)],
+    }
+
+
+def _watchers(audits: list[Tree], dropped: Tree, facts: list[Tree], is_first: bool) -> Tree:
+    """Return the counts of one alpha, and what its observers take over. Timelines are cut to what has been used."""
 
     def stacked(key: str, place: Any = slice(None)) -> Array:
         return np.stack([audit[key][place] for audit in audits])
@@ -165,12 +179,18 @@ def _watchers(audits: list[Tree], dropped: Tree, classes: list[str]) -> Tree:
             [[dropped.get(f"{m} {name}", 0) for name in _TOTALS] for m in range(_METHODS)], float
         ),
     }
-    listed = {
-        str(part): [
-            each | {"class": classes[rare]} if each["method"] == _RARE else each for each in audit["alarms"]
-        ]
-        for part, (audit, rare) in enumerate(zip(audits, sheets["rare"], strict=True))
-    }
-    rings = _ragged([each["ring"][:, : each["units"].max() + 1].swapaxes(0, 1) for each in watches])
-    alarms = {"detectors": watches, "rings": rings, "rare": sheets["rare"].copy(), "listed": listed}
-    return {"counters": counters, "failures": {}, "failing": [], "observers": {"alarms": alarms}}
+    labels, weights = (watches[name][:, :_METHODS].max(axis=1) for name in ("labels", "weight"))
+    parts = [
+        known
+        | {
+            "history": audit["history"],
+            "alarms": audit["alarms"],
+            "rare": sheets["rare"][k],
+            "labelled": labels[k],
+        }
+        | {name: watches[name][k, OWN] for name in ("tolerated", "since")}
+        | {"weight": weights[k] / labels[k] if labels[k] else 1.0}
+        for k, (known, audit) in enumerate(zip(facts, audits, strict=True))
+    ]
+    observers = {name: {"release": parts} for name in ("alarms", "blind")[: 1 + is_first]}
+    return {"counters": counters, "failures": {}, "failing": [], "observers": observers}

@@ -197,7 +197,7 @@ def _findings(trial: Trial, monitor: Monitor) -> dict[str, Any]:
     if failures := [note for note in summary["notes"] if f"{name!r} failed" in note]:
         raise Broken(failures[0])
     kinds = sorted(each["kind"] for each in summary["incidents"] if each["closed"] is None)
-    return {"report": summary["details"].get(name, {}), "open": kinds, "alarms": summary["alarms"]}
+    return {"report": summary["details"].get(name, {}), "open": kinds}
 
 
 def observes(trial: Trial) -> None:
@@ -215,7 +215,7 @@ def changes_no_set(trial: Trial) -> None:
 
 
 def finds_the_same(trial: Trial) -> None:
-    """An observer's report, open incidents and alarms depend neither on the batches nor on saving and loading."""
+    """An observer's report and open incidents depend neither on the batches nor on saving and loading."""
     expected = _findings(trial, trial.replay(log := trial.log()).monitor)
     for resumes, when in enumerate(("In small batches", "After a save and a load")):
         monitor = trial.monitor(log)

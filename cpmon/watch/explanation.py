@@ -1,24 +1,18 @@
 """A summary in plain words: whether coverage holds, since when not, the likely cause and what to do."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from cpmon.plugin import prose
 from cpmon.plugin.observers import EXPECTED_MISSES, LISTED
+from cpmon.plugin.prose import REMEDIES, number, percent
 from cpmon.watch.incidents import KINDS
 
 Summary = Mapping[str, Any]
 
-_MEANINGS = {
-    "covariate_shift": "The model is asked about other cases than it was calibrated on",
-    "adversarial": "Some requests look forged or corrupted",
-    "drift": "The outcomes no longer follow the model as they did",
-}
-_REMEDIES = {
-    "covariate_shift": "If the moved inputs are no fault upstream, calibrate again on recent labels.",
-    "adversarial": "Trace the largest errors to their source, and keep such rows out of calibration.",
-    "drift": "Find what changed, then retrain, or calibrate again on recent labels.",
-}
-_FEW = 3
+__all__ = ["Summary", "number", "percent"]
+_NEAR = 1.5
+"""Coverage is said to hold if its interval rules out this multiple of alpha's odds of a miss."""
 
 
 class Spell(NamedTuple):
@@ -36,21 +30,8 @@ def printable(words: object) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(words))
 
 
-def percent(share: float | None) -> str:
-    return "–" if share is None else f"{share:.1%}"
-
-
-def number(value: float | None) -> str:
-    """Return about four digits.
-
-    >>> number(0.012345), number(123456.7), number(1e30), number(None)
-    ('0.01235', '123,457', '1e+30', '–')
-    """
-    return "–" if value is None else format(value, ",.0f" if 1e3 <= abs(value) < 1e12 else ".4g")
-
-
 def target(summary: Summary) -> str:
-    return f"{100 * (1 - summary['alpha']):g}%"
+    return prose.target(summary["alpha"])
 
 
 def name_of(item: Summary) -> str:
@@ -119,16 +100,11 @@ def caveats(shown: Sequence[Spell]) -> list[str]:
 
 
 def headline(summary: Summary) -> str:
-    """Return the verdict in a sentence or two. It names the failing parts, and classes far below target."""
-    failing = [
-        part for part in summary.get("parts", ()) if part["verdict"] == "failing" and not part["retired"]
-    ]
+    """Return the verdict in a sentence or two, and the classes far below target."""
     if incident := _leading_incident(summary):
-        words = incident["what"]
-    elif failing:
-        first = ranked(summary)[0]
-        others = len({name_of(part) for part in failing}) - 1
-        words = _of(first, _verdict(first)) + f" It fails for {others:,} more." * (others > 0)
+        words = " ".join([incident["what"], *_other_incidents(summary, incident)])
+    elif summary["verdict"] == "failing":
+        words = _of(part := ranked(summary)[0], f"Coverage is failing: {_lately(part)}")
     else:
         words = _verdict(summary)
     weak = [
@@ -136,18 +112,20 @@ def headline(summary: Summary) -> str:
         for name, methods in worst(summary, "classes")
         if name in summary["weak_classes"]
     ]
-    return f"{words} Far below target: the class{'es' * (len(weak) > 1)} {_some(weak)}." if weak else words
+    return (
+        f"{words} Far below target: the class{'es' * (len(weak) > 1)} {prose.some(weak)}." if weak else words
+    )
 
 
 def findings(summary: Summary) -> dict[str, str]:
     """Return what follows the headline, under its headings: the cause if there is one, and what to do."""
     part = ranked(summary)[0]
     if incident := _leading_incident(summary):
-        return {"What to do": incident["advice"] or "Look into the incident."}
-    if summary["verdict"] == "failing":
-        cause, remedy = _diagnosis(summary, part)
-        return {"Likely cause": cause, "What to do": f"{_stopgap(part)}{remedy}"}
+        cause = {"Likely cause": incident["cause"]} if incident["cause"] else {}
+        return cause | {"What to do": incident["advice"] or "Look into the incident."}
     changed = {"What changed": _of(part, shift)} if (shift := _shift(part)) else {}
+    if summary["verdict"] == "failing":
+        return changed | {"What to do": "Find what changed when coverage began to fail."}
     steps = _awaited(summary) if summary["verdict"] == "unknown" else " ".join(_upkeep(summary, part))
     return changed | {"What to do": steps or "Nothing."}
 
@@ -158,92 +136,84 @@ def _leading_incident(summary: Summary) -> Summary | None:
     return next((each for each in found if KINDS[each["kind"]] == summary["verdict"]), None)
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_FEW]) + f" and {len(names) - _FEW:,} more" * (len(names) > _FEW)
+def _other_incidents(summary: Summary, incident: Summary) -> Iterator[str]:
+    past = [each for each in summary["incidents"] if each["closed"] and each["kind"] == incident["kind"]]
+    if first := past and prose.moment(past[0]["since"], past[0]["since_row"]):
+        yield f"It has happened before, as early as {first}."
+    if others := sum(each["closed"] is None for each in summary["incidents"]) - 1:
+        yield f"{others:,} more {'incidents are' if others > 1 else 'incident is'} open."
 
 
 def _of(item: Summary, words: str) -> str:
     return f"For {name_of(item)}, {words[0].lower()}{words[1:]}" if name_of(item) else words
 
 
+def _lately(summary: Summary) -> str:
+    """Return the served sets' recent coverage, with its interval and its period."""
+    served = summary["methods"][summary["served"]]
+    recent, sets = served["recent"], prose.sets_of(summary["served"])
+    if recent["low"] is None:
+        return f"{sets} have no recent labels."
+    start, end = prose.moment(recent["start"]), prose.moment(recent["end"])
+    period = "" if not start else f", of {start}" if start == end else f", from {start} to {end}"
+    covered = prose.coverage(served["recent_coverage"], recent["low"], recent["high"])
+    return (
+        f"{sets} covered {covered} of the latest {recent['labelled']:,} labels{period}, against a target of "
+        f"{target(summary)}."
+    )
+
+
+def _is_near(summary: Summary, coverage: float | None) -> bool:
+    alpha = summary["alpha"]
+    return coverage is not None and 1 - coverage <= _NEAR * alpha / (1 + (_NEAR - 1) * alpha)
+
+
+def _falls_short(summary: Summary) -> bool:
+    """Whether the served sets' interval lies below the target, and their calibration is small enough to explain it."""
+    served = summary["methods"][summary["served"]]
+    high, tolerated = served["recent"]["high"], served["tolerated_coverage"]
+    return high is not None and high < 1 - summary["alpha"] and served["recent_coverage"] >= tolerated
+
+
 def _verdict(summary: Summary) -> str:
     name, served = summary["served"], summary["methods"][summary["served"]]
+    recent = served["recent"]
     if not summary["predictions"]:
         return "No predictions have come yet."
     if summary["verdict"] == "unknown":
         if served["labelled"] * summary["alpha"] < EXPECTED_MISSES:
-            return f"Too few labels to say whether coverage holds: {served['labelled']:,} so far."
-        return "The latest labels do not yet settle whether coverage holds."
+            return f"Too few labels to tell whether coverage holds: {served['labelled']:,} so far."
+        if recent["labelled"] * summary["alpha"] < EXPECTED_MISSES or summary["labelled_only"]:
+            return "Too few of the labels so far can speak for all rows to tell whether coverage holds."
+        if _is_near(summary, recent["low"]):
+            return f"Newer labels are needed to tell whether coverage still holds: {_lately(summary)}"
+        if recent["high"] < 1 - summary["alpha"]:
+            return f"Coverage is below its target, but not far enough for an incident: {_lately(summary)}"
+        return f"Too few labels to tell whether coverage holds: {_lately(summary)}"
 
-    whose = {"logged": "the sets that the model serves", "baseline": "sets frozen at calibration (baseline)"}
-    lately = (
-        f"{whose.get(name, f'the sets of {name}')} have lately covered {percent(served['recent_coverage'])}, "
-        f"against a target of {target(summary)}."
-    )
-    raised = [alarm for alarm in summary["alarms"] if alarm["method"] == name]
-    if rare := next((alarm for alarm in raised if "class" in alarm and alarm["cleared"] is None), None):
-        return f"Coverage of the class {rare['class']} has been failing since row {rare['row']:,}; overall, {lately}"
-    if summary["verdict"] == "failing":
-        since = f" since row {raised[-1]['row']:,}" if raised else ""
-        before = f" It failed before, too, as early as row {raised[0]['row']:,}." if len(raised) > 1 else ""
-        return f"Coverage has been failing{since}: {lately}{before}"
-    if not (past := [alarm for alarm in raised if alarm["cleared"] is not None]):
-        return f"Coverage holds: {lately}"
+    past = [alarm for alarm in summary["alarms"] if alarm["method"] == name and alarm["cleared"] is not None]
+    if _falls_short(summary):
+        words = "Coverage is a little low, by no more than the luck of its calibration explains"
+    elif recent["low"] is None or _is_near(summary, recent["low"]):
+        words = "Coverage holds" + " now" * bool(past)
+    else:
+        words = "Coverage is near its target, but it takes more labels to show that it holds"
+    if not past:
+        return f"{words}: {_lately(summary)}"
     least = "at least " * (len(summary["alarms"]) >= LISTED)
     often = "once," if len(past) == 1 else f"{least}{len(past):,} times, last"
     where = f" of {name_of(past[-1])}" if name_of(past[-1]) else ""
-    rows = f"from row {past[-1]['row']:,} to {past[-1]['cleared']:,}"
-    return f"Coverage holds now: {lately} It failed {often} {rows}{where}."
+    rows = f"from row {past[-1].get('since_row', past[-1]['row']):,} to {past[-1]['cleared']:,}"
+    return f"{words}: {_lately(summary)} It failed {often} {rows}{where}."
 
 
 def _shift(part: Summary) -> str | None:
     """Describe the present regime, unless it is stationary."""
-    if part["regime"] not in _MEANINGS or not part["regime_changes"]:
-        return None
-    change = part["regime_changes"][-1]
-    named = f"{part['regime'].replace('_', ' ')}, since row {change['row']:,}"
-    return f"{_MEANINGS[part['regime']]} ({named}). {change.get('evidence', '')}".strip()
-
-
-def _diagnosis(summary: Summary, part: Summary) -> tuple[str, str]:
-    """Return the likely cause of a failure, and its remedy."""
-    baseline = part["methods"].get("baseline")
-    if 2 * summary["unknown_classes"] > summary["methods"][summary["served"]]["misses"]:
-        return (
-            f"{summary['unknown_classes']:,} labels are none of the model's classes.",
-            "Check how the labels are spelt. If a class is new, retrain with it.",
-        )
-    if part["served"] == "logged" and baseline and baseline["verdict"] == "ok":
-        return (
-            f"The served sets are too small or misplaced: on the same traffic, sets frozen at calibration "
-            f"cover {percent(baseline['recent_coverage'])}.",
-            f"Calibrate the model's own sets again, and check that they are meant to cover {target(part)}.",
-        )
-    if shift := _shift(part):
-        return shift, _REMEDIES[part["regime"]]
-    if part["regime"]:
-        return (
-            "No shift has been found. It may be a small one, or the calibration rows may not be typical.",
-            "Calibrate again, on more and recent labelled rows that the model was not trained on.",
-        )
-    if part["own"] == "logged":
-        return (
-            "Not known, since the rows hold the served sets but not the model's outputs.",
-            "Log the prediction or the probabilities too, so that cpmon can name the regime and issue sets.",
-        )
     return (
-        "Not known, since a pinned method detects no regimes unless asked.",
-        "Turn on detect to have the regime named, or let the method auto follow it.",
+        prose.shift(part["regime_changes"][-1])
+        if part["regime"] in REMEDIES and part["regime_changes"]
+        else None
     )
-
-
-def _stopgap(part: Summary) -> str:
-    """Point to the monitor's own sets, if they hold where the served ones do not."""
-    own = part["methods"][part["own"]]
-    if own["verdict"] != "ok":
-        return ""
-    lately = percent(own["recent_coverage"])
-    return f"For now, serve the sets of {part['own']}, which have lately covered {lately}. "
 
 
 def _awaited(summary: Summary) -> str:
@@ -251,22 +221,27 @@ def _awaited(summary: Summary) -> str:
         return "Send the model's predictions, each with an id, and then their labels by that id."
     if summary["waiting_labels"] + summary["orphan_labels"] > summary["labelled"]:
         return "Most labels have found no prediction. Check that both carry the same ids."
+    if _falls_short(summary):
+        return "Calibrate on more rows, which leaves less to luck."
     return "Wait for more labels." if summary["labelled"] else "Send the labels, by id, as they become known."
+
+
+def _are_alike_in_size(part: Summary) -> bool:
+    own, served = (part["methods"][part[role]]["mean_size"] for role in ("own", "served"))
+    return own is not None and served is not None and own <= 2 * served
 
 
 def _upkeep(summary: Summary, part: Summary) -> list[str]:
     """Return what is worth doing although coverage holds."""
     steps, served = [], summary["methods"][summary["served"]]
     failures = {role: len(alarms(part, part[role], 0)) for role in ("served", "own")}
-    if part["methods"].get("baseline", {}).get("verdict") == "failing":
-        frozen = percent(part["methods"]["baseline"]["recent_coverage"])
-        steps.append(f"Look at the model itself: sets frozen at calibration now cover only {frozen}.")
-        steps += filter(None, [_REMEDIES.get(part["regime"])])
-    elif part["regime"] == "adversarial":
-        steps.append(_REMEDIES["adversarial"])
+    if part["regime"] == "adversarial":
+        steps.append(REMEDIES["adversarial"])
+    elif _falls_short(summary):
+        steps.append("Calibrate on more rows, which leaves less to luck.")
     if served["infinite"] > summary["alpha"] / 2:
         steps.append(f"Mind that {percent(served['infinite'])} of the sets are infinite, and so say nothing.")
-    elif failures["served"] > max(failures["own"], 1):
+    elif failures["served"] > max(failures["own"], 1) and _are_alike_in_size(part):
         steps.append(f"Consider serving the sets of {part['own']}, which have failed less often.")
     elif not failures["served"] and margin(summary) > summary["alpha"] / 2:
         steps.append(

@@ -1,6 +1,6 @@
 """The figures that follow from counts, whether they are one part's or a sum over many."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,9 @@ from cpmon.engine.jit import Floats
 from cpmon.engine.sets import BASELINE, OWN, SERVED_ALREADY
 from cpmon.engine.tables import grown
 from cpmon.inputs.layout import Layout
+from cpmon.plugin.observers import Assessment, Standing
+from cpmon.plugin.prose import iso
+from cpmon.watch.incidents import worst
 
 OVERFLOW = "(other)"
 """The name of the segments past the cap."""
@@ -44,15 +47,16 @@ def method_names(config: Config) -> dict[int, str]:
     return {OWN: config.method, BASELINE: "baseline", SERVED_ALREADY: "logged"}
 
 
-def of_methods(config: Config, totals: Floats, recent: Floats, forecasts: bool) -> dict[str, Summary]:
-    """`totals` has the `counters.TOTALS` of each method, and `recent` its latest labels and misses."""
+def of_methods(
+    config: Config, totals: Floats, assessments: Sequence[Assessment], unsure: Sequence[bool], forecasts: bool
+) -> dict[str, Summary]:
+    """`totals` has the `counters.TOTALS` of each method, and `unsure` says for each that it cannot be `ok`."""
     methods = {}
     for method, name in method_names(config).items():
         issued, infinite, size, labels, misses, weight, weighted_misses = totals[method].tolist()
-        if (issued or not forecasts) if method == SERVED_ALREADY else forecasts:
+        if (issued or not forecasts or config.served == name) if method == SERVED_ALREADY else forecasts:
             methods[name] = {
                 "coverage": rest(weighted_misses, weight),
-                "recent_coverage": rest(recent[method, 1], recent[method, 0]),
                 "mean_size": size / (issued - infinite) if issued > infinite else None,
                 "infinite": infinite / issued if issued else 0.0,
                 "predictions": int(issued),
@@ -60,19 +64,36 @@ def of_methods(config: Config, totals: Floats, recent: Floats, forecasts: bool) 
                 "misses": int(misses),
                 "size_sum": size,
                 "infinite_sets": int(infinite),
+                **_of_standings([each.standings[method] for each in assessments], unsure[method]),
             }
     return methods
+
+
+def _of_standings(standings: list[Standing], unsure: bool) -> Summary:
+    """The first observer that speaks gives the recent figures, and the worst verdict stands."""
+    verdict = worst([each.verdict for each in standings] + ["unknown"] * unsure)
+    first = standings[0] if standings else Standing(verdict, 0, 0, np.nan)
+    low, high = (1 - rate for rate in reversed(first.interval)) if first.interval else (None, None)
+    start, end = map(iso, first.period)
+    return {
+        "verdict": verdict,
+        "alarm": verdict == "failing",
+        "recent_coverage": rest(first.misses, first.labels),
+        "recent": {"labelled": int(first.labels), "low": low, "high": high, "start": start, "end": end},
+        "tolerated_coverage": 1 - first.tolerated if standings else None,
+        "verified_until": iso(first.verified_until),
+    }
 
 
 def rest(part: float, whole: float) -> float | None:
     return float((whole - part) / whole) if whole else None
 
 
-def headline(counts: Mapping[str, Any], methods: dict[str, Summary], serves: bool, logged: bool) -> Summary:
+def headline(counts: Mapping[str, Any], methods: dict[str, Summary], served: str) -> Summary:
     own = next(iter(methods))
-    served = "logged" if logged or own == "logged" else own if serves else "baseline"
     return {
         "verdict": methods[served]["verdict"],
+        "verified_until": methods[served]["verified_until"],
         "served": served,
         "own": own,
         **{key: methods[own][key] for key in ("coverage", "labelled", "mean_size", "infinite")},

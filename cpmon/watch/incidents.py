@@ -2,12 +2,15 @@
 
 import json
 import math
-from collections.abc import Iterable
-from datetime import UTC, datetime
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from itertools import islice
 from typing import Any
 
 from cpmon.engine.state import Stateful
 from cpmon.plugin.observers import LISTED
+from cpmon.plugin.prose import iso
 
 VERDICTS = ("failing", "at_risk", "unknown", "ok")
 """From the worst to the best."""
@@ -24,8 +27,10 @@ _REVISABLE: dict[str, Any] = {
     "since_row": None,
     "where": [],
     "what": "",
+    "cause": "",
     "advice": "",
     "examples": [],
+    "parts": None,
 }
 
 
@@ -38,7 +43,11 @@ def severity_of(kind: str) -> str:
 
 
 class Incidents(Stateful):
-    """A monitor's latest incidents, oldest first. Observers reach it as `setup.incidents`. Times are in seconds."""
+    """A monitor's latest incidents, oldest first. Observers reach it as `setup.incidents`. Times are in seconds.
+
+    `parts` are the numbers of the parts that an incident concerns, or None for all. `at` is when it was found to have
+    begun or ended, if that is earlier than the latest event. It is ignored where the caller keeps a clock.
+    """
 
     state = {"listed": "listed", "opened": "_opened", "now": "now"}
 
@@ -46,21 +55,21 @@ class Incidents(Stateful):
         self.listed: list[dict[str, Any]] = []
         self._opened = 0
         self.now = math.nan
-        """The latest time that the monitor has seen."""
+        """The time of the latest event."""
+        self.clock = math.nan
 
-    def open(self, kind: str, what: str, *, part: int | None = None, **details: Any) -> int:
-        """Open an incident on one part, or on all, and return its id. For `details`, see `revise`."""
+    def advance(self, time: float) -> None:
+        self.now = self.now if math.isnan(time) else time
+
+    def open(self, kind: str, what: str, *, at: float = math.nan, topic: str = "", **details: Any) -> int:
+        """Open an incident and return its id. For `details`, see `revise`, and for `topic`, see `join`."""
         if kind not in KINDS:
             raise ValueError(f"{kind!r} is no kind of incident; choose from {', '.join(KINDS)}")
-        self._opened += 1
-        incident = {
-            "id": self._opened,
-            "kind": kind,
-            "severity": severity_of(kind),
-            "raised": _iso(self.now),
-            "closed": None,
-        }
-        self.listed.append(incident | _REVISABLE | _checked({"what": what, **details}) | {"part": part})
+        details, self._opened = _checked({"what": what, **details}), self._opened + 1
+        incident = {"id": self._opened, "kind": kind, "severity": severity_of(kind), "raised": self._when(at)}
+        self.listed.append(
+            incident | {"closed": None} | _REVISABLE | details | {"topic": topic, "holders": 1}
+        )
         # An open incident is never dropped, since it decides the verdict.
         if len(self.listed) > LISTED and (
             past := next((x for x in self.listed if x["closed"] is not None), None)
@@ -68,50 +77,80 @@ class Incidents(Stateful):
             self.listed.remove(past)
         return self._opened
 
-    def revise(self, id: int, **details: Any) -> None:
-        """Change `what`, `advice`, `since`, `since_row`, `where` or `examples`. All must be JSON values."""
-        for incident in self.listed:
-            incident.update(_checked(details) if incident["id"] == id else {})
+    def find(self, kind: str, topic: str, parts: Sequence[int] | None, since: float = math.nan) -> int | None:
+        """Return an open incident that is likely to be the same fault as one on these parts, which began `since`.
 
-    def close(self, id: int) -> None:
-        for incident in self.listed:
-            if incident["id"] == id and incident["closed"] is None:
-                incident["closed"] = _iso(self.now) or NO_TIME
+        It has this kind and topic, and either shares a part or was raised after that start.
+        """
+        began = iso(since)
+        for each in self.listed:
+            if each["closed"] is None and (each["kind"], each["topic"]) == (kind, topic):
+                overlaps = parts is None or each["parts"] is None or not set(parts).isdisjoint(each["parts"])
+                if overlaps or (began and each["raised"] and began <= each["raised"]):
+                    return int(each["id"])
+        return None
+
+    def join(self, id: int) -> None:
+        """Hold an open incident too. It ends when all who hold it have closed it."""
+        for incident in self._with(id):
+            incident["holders"] += 1
+
+    def holders(self, id: int) -> int:
+        return sum(incident["holders"] for incident in self._with(id))
+
+    def revise(self, id: int, **details: Any) -> None:
+        """Change `what`, `cause`, `advice`, `since`, `since_row`, `where`, `examples` or `parts`: all JSON values."""
+        for incident in self._with(id):
+            incident.update(_checked(details))
+
+    def close(self, id: int, at: float = math.nan) -> None:
+        for incident in self._with(id):
+            incident["holders"] = max(incident["holders"] - 1, 0)
+            if incident["closed"] is None and not incident["holders"]:
+                incident["closed"] = max(self._when(at) or "", incident["raised"] or "") or NO_TIME
 
     def forget(self, part: int) -> None:
-        for incident in [each for each in self.listed if each["part"] == part]:
-            self.close(incident["id"])
+        """Another part may get this number. An incident without a topic ends with its last part."""
+        for incident in self.listed:
+            if incident["closed"] is None and part in (incident["parts"] or ()):
+                incident["parts"] = [each for each in incident["parts"] if each != part]
+                if not (incident["parts"] or incident["topic"]):
+                    self.close(incident["id"])
 
-    def verdicts(self, part: int | None) -> list[str]:
-        """Return what the open incidents that concern this part make of its verdict."""
-        return [KINDS[each["kind"]] for each in self.open_on(part)]
-
-    def open_on(self, part: int | None) -> list[dict[str, Any]]:
-        return [
-            _shown(each) for each in self.listed if each["closed"] is None and each["part"] in (None, part)
-        ]
+    def open_by_part(self) -> dict[int | None, list[dict[str, Any]]]:
+        """Return the open incidents of each part, and under None those that concern all."""
+        found = defaultdict[int | None, list[dict[str, Any]]](list)
+        for incident in (each for each in self.listed if each["closed"] is None):
+            shown = _shown(incident)
+            for part in [None] if incident["parts"] is None else incident["parts"]:
+                found[part].append(shown)
+        return found
 
     def shown(self) -> list[dict[str, Any]]:
         return [_shown(each) for each in self.listed[-LISTED:]]
 
+    def _with(self, id: int) -> list[dict[str, Any]]:
+        return [*islice((each for each in reversed(self.listed) if each["id"] == id), 1)]
+
+    def _when(self, at: float) -> str | None:
+        return iso(next((time for time in (self.clock, at) if not math.isnan(time)), self.now))
+
+
+def verdict_of(incidents: Iterable[Mapping[str, Any]]) -> str:
+    """Return the best verdict that these incidents allow."""
+    return worst(["ok", *(KINDS[each["kind"]] for each in incidents if each["closed"] is None)])
+
 
 def _shown(incident: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in incident.items() if key != "part"}
+    return deepcopy(
+        {key: value for key, value in incident.items() if key not in ("parts", "topic", "holders")}
+    )
 
 
 def _checked(details: dict[str, Any]) -> dict[str, Any]:
     if unknown := details.keys() - _REVISABLE.keys():
         raise ValueError(f"an incident has no {min(unknown)!r}; it has {', '.join(_REVISABLE)}")
-    return as_json(details | ({"since": _iso(details["since"])} if "since" in details else {}))
-
-
-def _iso(seconds: float | None) -> str | None:
-    """Return a time in ISO 8601, or None if there is none, or it is a count and no date."""
-    return (
-        datetime.fromtimestamp(seconds, UTC).isoformat()
-        if seconds is not None and 0 <= seconds < 1e11
-        else None
-    )
+    return as_json(details | ({"since": iso(details["since"])} if "since" in details else {}))
 
 
 def as_json(values: dict[str, Any]) -> dict[str, Any]:

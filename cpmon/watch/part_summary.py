@@ -5,18 +5,15 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from cpmon.engine.jit import Floats
 from cpmon.engine.records import NONE
-from cpmon.engine.sets import METHODS
 from cpmon.labels.selection_bias import FAIR, speaks_of
 from cpmon.pipeline.forecaster import Forecaster, WarmUp
 from cpmon.pipeline.pipeline import Pipeline
 from cpmon.pipeline.router import Part
 from cpmon.plugin.kinds import Plugin, Regime
+from cpmon.plugin.observers import Assessment
 from cpmon.watch.figures import Summary, blank, headline, method_names, of_methods, of_slices
-from cpmon.watch.incidents import as_json, worst
+from cpmon.watch.incidents import as_json, verdict_of, worst
 
 if TYPE_CHECKING:
     from cpmon.flow import Flow
@@ -24,38 +21,27 @@ if TYPE_CHECKING:
 
 class PartSummary(NamedTuple):
     figures: Summary
-    recent: Floats
-    """The latest labels and misses of each watched method."""
     judged: bool
+    ended: bool
+    unsure: list[bool]
+    """For each watched method, whether something keeps it from being `ok`."""
     errors: list[str]
 
 
-def of_part(flow: "Flow", part: Part, level: int, serves: bool) -> PartSummary:
+def of_part(flow: "Flow", part: Part, level: int, incidents: list[Summary]) -> PartSummary:
+    """`incidents` are the open ones that concern it."""
     layout, watchers, labels = flow.layout, flow.watch.levels[level], flow.gate.findings(part.number)
     counters, names = watchers.counters, method_names(layout.config)
     assessments, errors = watchers.assess(part.number)
-    # The first observer that speaks gives the recent figures, and the worst verdict stands.
-    standings = assessments[0].standings if assessments else []
-    recent = np.array([(each.labels, each.misses) for each in standings] or [(0, 0)] * len(METHODS), float)
-    methods = of_methods(layout.config, counters.totals[part.number], recent, layout.forecasts)
-    for method, name in names.items():
-        if name in methods:
-            unsure = ["unknown"] if errors or not speaks_of(method, labels.bias) else []
-            verdict = worst([each.standings[method].verdict for each in assessments] + unsure)
-            tolerated = 1 - standings[method].tolerated if standings else None
-            methods[name] |= {
-                "verdict": verdict,
-                "alarm": verdict == "failing",
-                "tolerated_coverage": tolerated,
-            }
-
+    unsure = [bool(errors) or not speaks_of(method, labels.bias) for method in names]
+    methods = of_methods(layout.config, counters.totals[part.number], assessments, unsure, layout.forecasts)
     row, groups = flow.ledger.parts.rows[part.number], flow.ledger.groups.rows[list({NONE, part.group})]
     counts = {key: row[key] for key in ("predictions", "pending", "expired", "repeats")}
     counts |= {key: groups[key].sum() for key in ("waiting", "orphans")}
-    result = blank(layout.config) | headline(counts, methods, serves, counters.still_logged(part.number))
+    result = blank(layout.config) | headline(counts, methods, names[watchers.served(part.number)])
     result |= {
-        "verdict": worst([result["verdict"], *flow.watch.incidents.verdicts(part.number)]),
-        "incidents": copy.deepcopy(flow.watch.incidents.open_on(part.number)),
+        "verdict": worst([result["verdict"], verdict_of(incidents)]),
+        "incidents": incidents,
         "alpha": layout.config.alpha[level],
         "task": "classification" if layout.classes else "regression",
         "method": result["own"],
@@ -66,16 +52,21 @@ def of_part(flow: "Flow", part: Part, level: int, serves: bool) -> PartSummary:
         "label_delay_seconds": _number(labels.delay_seconds),
         "label_horizon_seconds": _number(labels.horizon_seconds),
         "last_label_time": _number(labels.last_label_time),
-        "alarms": [
-            {**alarm, "method": names.get(alarm["method"], result["served"])}
-            for each in assessments
-            for alarm in each.alarms
-        ],
+        "alarms": alarms_of(assessments, names, result["served"]),
     }
     if part.pipelines:
         result |= _of_pipeline(part.pipelines[level], layout.schema.classes)
     result |= of_slices(layout, counters.classes[part.number], counters.segments[part.number], result)
-    return PartSummary(result, recent, any(each.judged for each in assessments), errors)
+    judged, ended = any(each.judged for each in assessments), any(each.ended for each in assessments)
+    return PartSummary(result, judged, ended, unsure, errors)
+
+
+def alarms_of(assessments: list[Assessment], names: dict[int, str], served: str) -> list[Summary]:
+    return [
+        {**alarm, "method": names.get(alarm["method"], served)}
+        for each in assessments
+        for alarm in each.alarms
+    ]
 
 
 def _number(value: float) -> float | None:

@@ -1,14 +1,14 @@
 """A monitor's summary. The terminal, the pages and the metrics all read this one dict."""
 
-import copy
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cpmon.config import Config
-from cpmon.engine.jit import Array, Floats
+from cpmon.engine.jit import Array
 from cpmon.engine.records import NONE
 from cpmon.engine.sets import METHODS
 from cpmon.pipeline.results import rejections
@@ -16,17 +16,16 @@ from cpmon.pipeline.router import Part, is_left_behind
 from cpmon.plugin.observers import LISTED
 from cpmon.watch import notes
 from cpmon.watch.counters import TOTALS
-from cpmon.watch.figures import Summary, blank, headline, of_methods, of_slices
-from cpmon.watch.incidents import worst
-from cpmon.watch.part_summary import of_part, reports
+from cpmon.watch.figures import Summary, blank, headline, method_names, of_methods, of_slices
+from cpmon.watch.incidents import verdict_of, worst
+from cpmon.watch.part_summary import PartSummary, alarms_of, of_part, reports
+from cpmon.watch.watch import served
 
 if TYPE_CHECKING:
     from cpmon.flow import Flow
 
 __all__ = ["Summary", "summarise"]
 
-_ACROSS_PARTS = ("failing", "at_risk", "ok", "unknown")
-"""Of several parts' verdicts, the first of these that any has is the monitor's."""
 _KEYS = ("group", "model_version")
 
 
@@ -36,10 +35,12 @@ def summarise(
     """Return the figures of the first alpha over all parts, and in `parts` those of each part and alpha."""
     errors: list[str] = []
     if flow:
-        result = _of_parts(flow, serves, errors)
+        result = _of_parts(flow, errors)
     else:
         nothing = np.zeros((len(METHODS), len(TOTALS)))
-        result = blank(config) | _pooled(config, Counter(waiting=early), nothing, nothing, [], serves, True)
+        methods = of_methods(config, nothing, [], [True] * len(METHODS), True)
+        name = method_names(config)[served(config, True, serves, False)]
+        result = blank(config) | headline(Counter(waiting=early), methods, name)
         result |= {"parts": [], "incidents": [], "gauges": []}
     rejected = rejections(reasons)
     result |= {"rejected": sum(rejected.values()), "rejected_reasons": rejected}
@@ -55,20 +56,25 @@ def shown_parts(flow: "Flow") -> list[Part]:
     return used + [groups[group][NONE] for group in sorted(silent)] or [groups[NONE][NONE]]
 
 
-def _of_parts(flow: "Flow", serves: bool, errors: list[str]) -> Summary:
-    """Counts are summed over all parts. The verdict is the worst of those in use, and the rest the latest one's."""
+def _of_parts(flow: "Flow", errors: list[str]) -> Summary:
+    """Counts are summed over all parts, and all their labels give the verdict. The rest is the latest part's."""
     config, ledger, counters = flow.layout.config, flow.ledger, flow.watch.levels[0].counters
     shown, levels, rows = shown_parts(flow), len(config.alpha), ledger.parts.rows
-    found = {part.number: [of_part(flow, part, level, serves) for level in range(levels)] for part in shown}
+    concerning, found = flow.watch.incidents.open_by_part(), {}
+    for part in shown:
+        incidents = sorted(concerning[None] + concerning[part.number], key=lambda each: each["id"])
+        found[part.number] = [of_part(flow, part, level, incidents) for level in range(levels)]
     judged = {number: each[0].judged for number, each in found.items()}
     parts: list[Summary] = []
-    recent = np.zeros((len(METHODS), 2))
+    in_use: list[list[PartSummary]] = []
     for part in shown:
-        retired = _is_retired(part, flow.router.groups[part.group], rows, judged)
+        own = found[part.number]
+        retired = part.number in flow.router.retired or any(each.ended for each in own)
+        retired |= _is_retired(part, flow.router.groups[part.group], rows, judged)
         key = dict(zip(_KEYS, flow.names(part.number), strict=True), retired=retired)
-        parts += [key | each.figures for each in found[part.number]]
-        recent += 0 if retired else found[part.number][0].recent
-        errors += [error for each in found[part.number] for error in each.errors]
+        parts += [key | each.figures for each in own]
+        in_use += [] if retired else [own]
+        errors += [error for each in own for error in each.errors]
 
     numbers, main = list(found), parts[::levels]
     counts = Counter({key: int(rows[key][numbers].sum()) for key in ("predictions", "pending", "expired")})
@@ -78,25 +84,39 @@ def _of_parts(flow: "Flow", serves: bool, errors: list[str]) -> Summary:
     latest = ([part for part in by_age if not part["retired"]] or main)[-1]
     result = {name: value for name, value in latest.items() if name not in (*_KEYS, "retired")}
     totals = counters.totals[numbers].sum(axis=0) + counters.dropped
-    in_use = [p for p in parts if not p["retired"]]
-    result |= _pooled(config, counts, totals, recent, in_use or parts, serves, flow.layout.forecasts)
-    live = (number for number, part in zip(numbers, main, strict=True) if not part["retired"])
-    incidents = (verdict for number in (None, *live) for verdict in flow.watch.incidents.verdicts(number))
-    result["verdict"] = worst([result["verdict"], *incidents])
-    for name, figures in result["methods"].items():
-        figures["tolerated_coverage"] = latest["methods"].get(name, {}).get("tolerated_coverage")
+    result |= _of_all_traffic(flow, counts, totals, in_use or list(found.values()), latest["served"])
     if len(main) > 1:
         slices = (table[numbers].sum(axis=0) for table in (counters.classes, counters.segments))
         result |= of_slices(flow.layout, next(slices), next(slices), result)
         result["labelled_share"] = (
             result["labelled"] / result["predictions"] if result["predictions"] else None
         )
-        result["regime_changes"] = _merged(main, "regime_changes")
-    if len(parts) > 1:
-        # The first alpha's alarms are the monitor's own; the others say whose they are.
-        result["alarms"] = _merged(parts, "alarms", config.alpha[0])
+        changes = [change | _key(part) for part in main for change in part["regime_changes"]]
+        result["regime_changes"] = _latest(changes)
     result |= _of_observers(flow, result["details"], errors)
+    result["verdict"] = worst([result["verdict"], verdict_of(flow.watch.incidents.listed)])
     return result | {"parts": parts if len(parts) > 1 or _key(parts[0]) else []}
+
+
+def _of_all_traffic(
+    flow: "Flow", counts: Mapping[str, Any], totals: Array, in_use: list[list[PartSummary]], served: str
+) -> Summary:
+    """Return the watched methods' figures and alarms. A method fails if it does so on a part in use, at any alpha."""
+    config, names, parts = flow.layout.config, method_names(flow.layout.config), [*chain(*in_use)]
+    served = "logged" if any(part.figures["served"] == "logged" for part in parts) else served
+    assessed = [watchers.assess(None) for watchers in flow.watch.levels]
+    unsure = [bool(assessed[0][1]) or all(part.unsure[method] for part in parts) for method in names]
+    methods = of_methods(config, totals, assessed[0][0], unsure, flow.layout.forecasts)
+    failing = {name for part in parts for name, each in part.figures["methods"].items() if each["alarm"]}
+    for name in failing & methods.keys():
+        methods[name] |= {"verdict": "failing", "alarm": True}
+    # The first alpha's alarms are the monitor's own; the others say whose they are.
+    alarms = [
+        alarm | ({} if alpha == config.alpha[0] else {"alpha": alpha})
+        for alpha, (assessments, _) in zip(config.alpha, assessed, strict=True)
+        for alarm in alarms_of(assessments, names, served)
+    ]
+    return headline(counts, methods, served) | {"alarms": _latest(alarms)}
 
 
 def _is_retired(part: Part, versions: Mapping[int, Part], rows: Array, judged: Mapping[int, bool]) -> bool:
@@ -120,7 +140,7 @@ def _of_observers(flow: "Flow", details: Summary, errors: list[str]) -> Summary:
         if isinstance(value := report.get(key), int | float)
     ]
     return {
-        "incidents": copy.deepcopy(flow.watch.incidents.shown()),
+        "incidents": flow.watch.incidents.shown(),
         "details": details | reported,
         "gauges": gauges,
     }
@@ -130,32 +150,5 @@ def _key(part: Summary) -> Summary:
     return {name: part[name] for name in _KEYS if part[name] is not None}
 
 
-def _merged(parts: Sequence[Summary], name: str, alpha: float | None = None) -> list[Summary]:
-    items = [
-        item | _key(part) | ({} if alpha in (None, part["alpha"]) else {"alpha": part["alpha"]})
-        for part in parts
-        for item in part[name]
-    ]
+def _latest(items: list[Summary]) -> list[Summary]:
     return sorted(items, key=lambda item: item["row"])[-LISTED:]
-
-
-def _pooled(
-    config: Config,
-    counts: Mapping[str, Any],
-    totals: Floats,
-    recent: Floats,
-    parts: Sequence[Summary],
-    serves: bool,
-    forecasts: bool,
-) -> Summary:
-    """Return the figures that these counts give, with the worst verdict of the parts."""
-    methods = of_methods(config, totals, recent, forecasts)
-    for name, figures in methods.items():
-        figures["verdict"] = _across([part["methods"][name] for part in parts if name in part["methods"]])
-        figures["alarm"] = figures["verdict"] == "failing"
-    logged = any(part["served"] == "logged" for part in parts)
-    return headline(counts, methods, serves, logged) | {"verdict": _across(parts)}
-
-
-def _across(figures: Sequence[Summary]) -> str:
-    return str(min((each["verdict"] for each in figures), key=_ACROSS_PARTS.index, default="unknown"))

@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from cpmon.config import Config
+from cpmon.engine.block import ARRIVED_AT
+from cpmon.engine.sets import BASELINE, OWN, SERVED_ALREADY
 from cpmon.engine.state import Stateful
 from cpmon.pipeline.backlog import Notice
 from cpmon.plugin.hosting import OBSERVER_HOOKS, bound, build, register
@@ -16,6 +19,13 @@ from cpmon.watch.counters import Counters
 from cpmon.watch.incidents import Incidents
 
 
+def served(config: Config, forecasts: bool, serves: bool, logged: bool) -> int:
+    """Return the method that the verdict follows. `serves` says that callers take the monitor's own sets."""
+    if not forecasts or config.served == "logged" or (logged and not config.served):
+        return SERVED_ALREADY
+    return OWN if (config.served != "baseline" if config.served else serves) else BASELINE
+
+
 class Watchers(Stateful):
     """The counts and the observers of one alpha. An observer that raises is reported, and the others go on."""
 
@@ -23,6 +33,8 @@ class Watchers(Stateful):
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         self.counters = Counters(setup.classify, setup.indices.get("segment", -1))
+        self.config, self.forecasts, self.serves = recipe.config, recipe.forecasts, False
+        setup = replace(setup, monitor=self)
         self.observers: dict[str, Observer] = {
             spec.plugin.name: build(spec, setup) for spec in recipe.observers
         }
@@ -43,6 +55,9 @@ class Watchers(Stateful):
         self._failing: list[str] = []
         """The observers that have raised, and have not taken a batch since."""
 
+    def served(self, part: int) -> int:
+        return served(self.config, self.forecasts, self.serves, self.counters.still_logged(part))
+
     def notify(self, hook: str, arguments: tuple[Any, ...]) -> None:
         if hook in ("observe", "restart", "forget"):
             getattr(self.counters, hook)(arguments[0])
@@ -55,7 +70,7 @@ class Watchers(Stateful):
                 self.failures[name] = _blamed(name, hook, error)
                 self._failing = sorted({*self._failing, name})
 
-    def assess(self, part: int) -> tuple[list[Assessment], list[str]]:
+    def assess(self, part: int | None) -> tuple[list[Assessment], list[str]]:
         """Return what the observers say of a part, and the errors of those that should have spoken and cannot."""
         assessments, errors = [], []
         for name, provider in self._providers["assess"]:
@@ -90,15 +105,26 @@ class Watch(Stateful):
             for recipe, setup in zip(recipes, setups, strict=True)
         ]
 
-    def notify(self, notices: Sequence[Notice]) -> None:
+    def notify(self, notices: Sequence[Notice], config: Config, serves: bool, clock: float) -> None:
+        self.incidents.clock = clock
+        for watchers in self.levels:
+            watchers.config, watchers.serves = config, serves
         for hook, arguments, level in notices:
             if isinstance(issued := arguments[0], Issued) and not level:
-                latest = issued.clock if issued.clock == issued.clock else np.fmax.reduce(issued.time)
-                self.incidents.now = float(np.fmax(self.incidents.now, latest))
+                self.incidents.advance(_newest(issued))
             for watchers in self.levels if level is None else [self.levels[level]]:
                 watchers.notify(hook, arguments)
             if hook == "forget":
                 self.incidents.forget(arguments[0])
+
+
+def _newest(issued: Issued) -> float:
+    """Return the time of the last prediction, or of a label that has come since."""
+    block = issued.block
+    last = len(block) - 1 - int(np.argmin(block.is_label[::-1]))
+    if block.is_label[last]:
+        return float(np.fmax.reduce(block.columns[:, ARRIVED_AT]))
+    return float(np.fmax.reduce(block.columns[last:, ARRIVED_AT], initial=issued.time[last]))
 
 
 def _blamed(name: str, hook: str, error: Exception) -> str:

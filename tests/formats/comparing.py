@@ -12,6 +12,7 @@ They are then not compared. That such labels were kept shows in `labelled`, once
 _MOST = 25
 AS_STORED = "summary as stored"
 """The place of a summary that no event has changed since the release wrote it."""
+_LATER = ("summary at the save", "summary at the end")
 
 
 def is_number(value):
@@ -26,6 +27,8 @@ def of_summary(wanted, found, tolerance, place):
                 continue
             if key == "calibration_needed" and wanted["own"] == "logged":
                 continue  # The release named a number although a monitor that only audits needs no calibration.
+            if key in found and _is_judged_anew(key, value, found[key], place):
+                continue
             if key not in found:
                 yield f"{place}.{key} is missing; the release had {value!r:.200}"
             elif key == "parts":
@@ -39,6 +42,15 @@ def of_summary(wanted, found, tolerance, place):
             yield from of_summary(*pair, tolerance, f"{place}[{index}]")
     elif not _close(wanted, found, tolerance, place):
         yield f"{place} is {found!r:.300}; the release had {wanted!r:.300}"
+
+
+def _is_judged_anew(key, wanted, found, place):
+    """The release's alarms and failing verdicts are kept. Today's detector judges the rest, and all later events."""
+    if key == "recent_coverage":
+        return wanted is None or found is None or abs(wanted - found) < 0.1
+    if key == "verdict" and "failing" not in (wanted, found):
+        return True
+    return key in ("verdict", "alarm", "alarms") and place.startswith(_LATER)
 
 
 def _has_several_models(summary):

@@ -87,11 +87,15 @@ def test_an_alarm_has_the_number_of_predictions_before_it():
     assert [(alarm["row"], alarm["method"]) for alarm in monitor.status()["alarms"]] == [(300, "logged")]
 
 
-def test_a_new_calibration_clears_the_alarm():
-    monitor, rows = cpmon.Monitor(method="split"), {"prediction": [0] * 200, "label": range(200)}
+def test_a_new_calibration_clears_the_alarm_once_its_labels_show_health():
+    monitor, rows = (
+        cpmon.Monitor(method="split"),
+        {"prediction": [0] * 1000, "label": np.arange(1000) * 7 % 200},
+    )
     monitor.calibrate({"prediction": [0] * 200, "label": [1] * 200})
     monitor.predict(rows)
-    assert monitor.status()["verdict"] == "failing"
     monitor.calibrate(rows)
-    assert figures(monitor, "verdict") == ("unknown",)
-    assert all(alarm["cleared"] == 200 for alarm in monitor.status()["alarms"])
+    assert figures(monitor, "verdict") == ("failing",)
+    monitor.predict(rows)
+    assert figures(monitor, "verdict") == ("ok",)
+    assert all(1000 < alarm["cleared"] <= 2000 for alarm in monitor.status()["alarms"])

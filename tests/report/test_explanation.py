@@ -33,8 +33,8 @@ def test_a_failure_has_its_row_its_cause_and_a_remedy():
     [row] = [alarm["row"] for alarm in summary["alarms"] if alarm["method"] == "baseline"]
     findings, change = explanation.findings(summary), summary["regime_changes"][-1]
     assert 800 < row < 850
-    assert f"failing since row {row}" in explanation.headline(summary)
-    assert f"(drift, since row {change['row']}). {change['evidence']}" in findings["Likely cause"]
+    assert "failing since row 800. " in explanation.headline(summary)
+    assert f"(drift, found at row {change['row']}). {change['evidence']}" in findings["Likely cause"]
     assert "retrain" in findings["What to do"]
 
 
@@ -49,7 +49,7 @@ def test_served_sets_that_were_always_too_small_are_not_blamed_on_the_traffic():
     narrow = STEADY.with_columns(lower=pl.col("prediction") - 0.5, upper=pl.col("prediction") + 0.5)
     assert "too small" in explanation.findings(summary_of(narrow))["Likely cause"]
     assert (
-        "Log the prediction"
+        "also hold the prediction"
         in explanation.findings(summary_of(narrow.drop("prediction"), warmup=0))["What to do"]
     )
 
@@ -69,23 +69,23 @@ def test_sets_that_hold_by_adapting_do_not_hide_the_model():
     monitor.predict(frame[1000:])
     summary = monitor.status()
     findings = explanation.findings(summary)
-    assert summary["verdict"] == "ok"
-    assert "drift" in findings["What changed"]
-    assert "Look at the model itself" in findings["What to do"]
+    assert summary["verdict"] == "at_risk"
+    assert "the served sets hold only by adapting" in explanation.headline(summary)
+    assert "drift" in findings["Likely cause"]
 
 
 def test_earlier_failures_are_counted():
     summary = scripted((100, False), (2000, True), (100, False), (2000, True))
     last = summary["alarms"][-1]
     assert (
-        f"It failed 2 times, last from row {last['row']:,} to {last['cleared']:,}."
+        f"It failed 2 times, last from row {last['since_row']:,} to {last['cleared']:,}."
         in explanation.headline(summary)
     )
 
 
 def test_a_failure_that_comes_back_says_so():
     summary = scripted((100, False), (2000, True), (100, False))
-    assert explanation.headline(summary).endswith(f"as early as row {summary['alarms'][0]['row']}.")
+    assert explanation.headline(summary).endswith("It has happened before, as early as row 0.")
 
 
 def test_without_a_verdict_it_says_what_is_awaited():
@@ -118,7 +118,9 @@ def test_the_worst_group_speaks_for_the_monitor():
         "group calm, target 90%",
         "group calm, target 80%",
     ]
-    assert explanation.headline(summary).startswith("For group stormy, coverage has been failing")
+    assert explanation.headline(summary).startswith(
+        "Coverage has been failing since row 800 for group stormy."
+    )
     assert "more" not in explanation.headline(summary)
 
 

@@ -145,7 +145,7 @@ def test_a_live_page_opens_each_group(tmp_path, parse, odd_name):
         *_, drawn, other = parse(api.get("/?monitor=m").text).values("href", "a")
         text = parse(api.get(f"/{other}").text).text
     assert drawn == "#part-0"
-    assert "For group north, coverage has been failing" in text
+    assert "for group north. The sets that the model serves covered 0.0%" in text
     assert f"{odd_name}, target 90% Coverage holds" in text
 
 

@@ -104,7 +104,8 @@ def test_labels_of_the_old_model_teach_the_new_one_nothing(tmp_path):
         assert api.ok("predict", [{"id": "a", "prediction": 0}])["rows"][0]["upper"] == 1.8
         api.ok("labels", [{"id": i, "label": 1000} for i in range(200)])
         assert api.ok("predict", [{"id": "b", "prediction": 0}])["rows"][0]["upper"] == 1.8
-        assert api.summary()["verdict"] == "unknown"
+        # They did miss the sets that were served, and the new calibration has no labels to show otherwise.
+        assert api.summary()["verdict"] == "failing"
 
 
 def test_deleting_frees_the_name_and_empties_a_configured_monitor(tmp_path):

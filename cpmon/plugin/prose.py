@@ -1,0 +1,75 @@
+"""Figures and times in words, so that observers and the summary say them alike."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+_MEANINGS = {
+    "covariate_shift": "The model is asked about other cases than it was calibrated on",
+    "adversarial": "Some requests look forged or corrupted",
+    "drift": "The outcomes no longer follow the model as they did",
+}
+REMEDIES = {
+    "covariate_shift": "Check the moved inputs for a fault upstream. If there is none, calibrate on recent labels.",
+    "adversarial": "Trace the largest errors to their source, and keep such rows out of calibration.",
+    "drift": "Find what changed, and if the inputs and labels are sound, retrain or calibrate on recent labels.",
+}
+"""What to do in each regime but the stationary one."""
+_FEW = 3
+
+
+def percent(share: float | None) -> str:
+    return "–" if share is None else f"{share:.1%}"
+
+
+def number(value: float | None) -> str:
+    """Return about four digits.
+
+    >>> number(0.012345), number(123456.7), number(1e30), number(None)
+    ('0.01235', '123,457', '1e+30', '–')
+    """
+    return "–" if value is None else format(value, ",.0f" if 1e3 <= abs(value) < 1e12 else ".4g")
+
+
+def target(alpha: float) -> str:
+    return f"{100 * (1 - alpha):g}%"
+
+
+def coverage(share: float, low: float, high: float) -> str:
+    return f"{percent(share)} ({percent(low)} to {percent(high)})"
+
+
+def iso(seconds: float | None) -> str | None:
+    """Return a time in ISO 8601, or None if there is none, or it is a count and no date."""
+    known = seconds is not None and 0 <= seconds < 1e11
+    return datetime.fromtimestamp(seconds or 0, UTC).isoformat() if known else None
+
+
+def moment(time: float | str | None, row: int | None = None) -> str:
+    """Return a time to the minute, or else the row, or else nothing.
+
+    >>> moment(1.79e9), moment("2026-09-21T00:00:00+00:00"), moment(None, 1200)
+    ('2026-09-21 14:13 UTC', '2026-09-21', 'row 1,200')
+    """
+    if text := time if isinstance(time, str) else iso(time):
+        return f"{text[:10]} {text[11:16]} UTC".removesuffix(" 00:00 UTC")
+    return "" if row is None else f"row {row:,}"
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_FEW]) + f" and {len(names) - _FEW:,} more" * (len(names) > _FEW)
+
+
+def capital(words: str) -> str:
+    return words[:1].upper() + words[1:]
+
+
+def sets_of(method: str) -> str:
+    whose = {"logged": "the sets that the model serves", "baseline": "sets frozen at calibration (baseline)"}
+    return whose.get(method, f"the sets of {method}")
+
+
+def shift(change: Mapping[str, Any]) -> str:
+    """Describe a change to a regime other than the stationary one."""
+    named = f"{change['regime'].replace('_', ' ')}, found at row {change['row']:,}"
+    return f"{_MEANINGS[change['regime']]} ({named}). {change.get('evidence', '')}".strip()
