@@ -163,5 +163,7 @@ class Observer(Plugin):
 
     gauges: ClassVar[Mapping[str, str]] = {}
     """The keys of `report` that become gauges named `cpmon_<observer>_<key>`, and a sentence on each."""
+    summary_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys of `report` that stand at the summary's top level instead. The summary's own keys cannot be taken."""
     every_alpha: ClassVar[bool] = False
     """Whether each of several alphas gets an instance. Otherwise only the first is watched."""

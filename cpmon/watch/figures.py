@@ -29,6 +29,8 @@ def blank(config: Config) -> Summary:
         "regime": None,
         "method": config.method,
         "guarantee": None,
+        "estimate": None,
+        "performance": None,
         "calibration": 0,
         "calibration_needed": None,
         "warming_up": True,

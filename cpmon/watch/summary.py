@@ -93,7 +93,8 @@ def _of_parts(flow: "Flow", errors: list[str]) -> Summary:
         )
         changes = [change | _key(part) for part in main for change in part["regime_changes"]]
         result["regime_changes"] = _latest(changes)
-    result |= _of_observers(flow, result["details"], errors)
+    found_by_observers, lifted = _of_observers(flow, result["details"], errors)
+    result |= found_by_observers | {key: value for key, value in lifted.items() if result.get(key) is None}
     result["verdict"] = worst([result["verdict"], verdict_of(flow.watch.incidents.listed)])
     return result | {"parts": parts if len(parts) > 1 or _key(parts[0]) else []}
 
@@ -128,8 +129,8 @@ def _is_retired(part: Part, versions: Mapping[int, Part], rows: Array, judged: M
     return False
 
 
-def _of_observers(flow: "Flow", details: Summary, errors: list[str]) -> Summary:
-    """Return the incidents, and what the observers of the first alpha report."""
+def _of_observers(flow: "Flow", details: Summary, errors: list[str]) -> tuple[Summary, Summary]:
+    """Return the incidents with what the observers of the first alpha report, and their keys for the top level."""
     observers = flow.watch.levels[0].observers
     reported = reports(list(observers.values()))
     errors += [error for watchers in flow.watch.levels for error in watchers.failures.values()]
@@ -139,11 +140,13 @@ def _of_observers(flow: "Flow", details: Summary, errors: list[str]) -> Summary:
         for key, meaning in observers[name].gauges.items()
         if isinstance(value := report.get(key), int | float)
     ]
-    return {
-        "incidents": flow.watch.incidents.shown(),
-        "details": details | reported,
-        "gauges": gauges,
+    lifted = {
+        key: reported.get(name, {}).pop(key, None)
+        for name, each in observers.items()
+        for key in each.summary_keys
     }
+    details = details | {name: report for name, report in reported.items() if report}
+    return {"incidents": flow.watch.incidents.shown(), "details": details, "gauges": gauges}, lifted
 
 
 def _key(part: Summary) -> Summary:
