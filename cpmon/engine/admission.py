@@ -26,6 +26,7 @@ from cpmon.engine.jit import Array, Floats, Ints, inline, scan
 from cpmon.engine.records import (
     ANONYMOUS,
     ANY_GROUP,
+    IDLE_SECONDS,
     MAX_WAITING,
     NO_PART,
     NO_SLOT,
@@ -105,13 +106,15 @@ def _new_record(tables: Tables, events: Floats, i: int, group: int, slot: int) -
 def _has_room(groups: Array, parts: Array, group: int, most: int) -> bool:
     """Whether a group can take a new version: below the cap, or if one of the others is out of use."""
     number, versions, longest_rest = groups[group, 0]["newest_part"] - 1, 0, 0
+    earliest, latest = np.inf, -np.inf
     while number != NO_PART:
         part = parts[number, 0]
         if part["version"] != NONE:
             versions += 1
+            earliest, latest = np.fmin(earliest, part["stamp"]), np.fmax(latest, part["stamp"])
             longest_rest = max(longest_rest, groups[group, 0]["predictions"] - part["last_row"])
         number = part["earlier_part"] - 1
-    return versions < most or longest_rest >= _OUT_OF_USE
+    return versions < most or longest_rest >= _OUT_OF_USE or latest - earliest >= IDLE_SECONDS
 
 
 @scan

@@ -16,6 +16,8 @@ from cpmon.engine.keys import mix
 
 REMEMBERED = 100_000
 """Repeats are recognised among this many settled predictions."""
+IDLE_SECONDS = 7 * 86_400.0
+"""A version is out of use once another has predicted this much later."""
 MAX_WAITING = 100_000
 """Past this many labels without a prediction, the oldest is given up as an orphan."""
 NONE = 0

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from cpmon.engine.ledger import Ledger
+from cpmon.engine.records import IDLE_SECONDS
 from cpmon.inputs.layout import Layout
 from cpmon.labels.gate import Gate
 from cpmon.pipeline.backlog import Backlog
@@ -10,15 +11,15 @@ from cpmon.pipeline.issuing import Issuer
 from cpmon.pipeline.pipeline import Pipeline
 from cpmon.pipeline.transaction import Transaction
 
-IDLE_ROWS, IDLE_DAYS, _DAY = 10_000, 7, 86_400.0
+IDLE_ROWS, _DAY = 10_000, 86_400.0
 """A version is left behind once others have made so many predictions since its last, over at least a day if rows
-have times, or else after so many days."""
+have times, or else after `IDLE_SECONDS`."""
 
 
 def is_left_behind(own: Any, other: Any) -> bool:
     """Whether another version has taken over from this one. Both are rows of the ledger's parts."""
     later, time = other["last_row"] - own["last_row"], other["stamp"] - own["stamp"]
-    return bool((later >= IDLE_ROWS and not time < _DAY) or (later > 0 and time >= IDLE_DAYS * _DAY))
+    return bool((later >= IDLE_ROWS and not time < _DAY) or (later > 0 and time >= IDLE_SECONDS))
 
 
 class Part(NamedTuple):

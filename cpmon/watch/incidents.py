@@ -34,6 +34,10 @@ _REVISABLE: dict[str, Any] = {
 }
 
 
+Mark = tuple[str, int]
+"""A name for some traffic, and a row of it."""
+
+
 def worst(verdicts: Iterable[str]) -> str:
     return min(verdicts, key=VERDICTS.index, default="unknown")
 
@@ -68,30 +72,36 @@ class Incidents(Stateful):
         details, self._opened = _checked({"what": what, **details}), self._opened + 1
         incident = {"id": self._opened, "kind": kind, "severity": severity_of(kind), "raised": self._when(at)}
         self.listed.append(
-            incident | {"closed": None} | _REVISABLE | details | {"topic": topic, "holders": 1}
+            incident | {"closed": None} | _REVISABLE | details | {"topic": topic, "holders": 1, "marks": {}}
         )
         # An open incident is never dropped, since it decides the verdict.
-        if len(self.listed) > LISTED and (
-            past := next((x for x in self.listed if x["closed"] is not None), None)
-        ):
+        if len(self.listed) > LISTED and (past := next((x for x in self.listed if not x["holders"]), None)):
             self.listed.remove(past)
         return self._opened
 
-    def find(self, kind: str, topic: str, parts: Sequence[int] | None, since: float = math.nan) -> int | None:
+    def find(
+        self,
+        kind: str,
+        topic: str,
+        parts: Sequence[int] | None,
+        since: float = math.nan,
+        mark: Mark = ("", 0),
+    ) -> int | None:
         """Return an open incident that is likely to be the same fault as one on these parts, which began `since`.
 
-        It has this kind and topic, and either shares a part or was raised after that start.
+        It has this kind and topic, and either shares a part or was raised after that start. Each alpha is shown a
+        batch in turn, so one that was closed at a later `mark` counts as open.
         """
         began = iso(since)
-        for each in self.listed:
-            if each["closed"] is None and (each["kind"], each["topic"]) == (kind, topic):
-                overlaps = parts is None or each["parts"] is None or not set(parts).isdisjoint(each["parts"])
-                if overlaps or (began and each["raised"] and began <= each["raised"]):
-                    return int(each["id"])
+        for each in (each for each in self.listed if (each["kind"], each["topic"]) == (kind, topic)):
+            overlaps = parts is None or each["parts"] is None or not set(parts).isdisjoint(each["parts"])
+            same = overlaps or (began and each["raised"] and began <= each["raised"])
+            if (same and each["holders"]) or mark[1] < each["marks"].get(mark[0], 0):
+                return int(each["id"])
         return None
 
     def join(self, id: int) -> None:
-        """Hold an open incident too. It ends when all who hold it have closed it."""
+        """Hold an incident too. It ends when all who hold it have closed it."""
         for incident in self._with(id):
             incident["holders"] += 1
 
@@ -103,16 +113,20 @@ class Incidents(Stateful):
         for incident in self._with(id):
             incident.update(_checked(details))
 
-    def close(self, id: int, at: float = math.nan) -> None:
+    def close(self, id: int, at: float = math.nan, mark: Mark | None = None) -> None:
         for incident in self._with(id):
-            incident["holders"] = max(incident["holders"] - 1, 0)
-            if incident["closed"] is None and not incident["holders"]:
-                incident["closed"] = max(self._when(at) or "", incident["raised"] or "") or NO_TIME
+            if incident["holders"]:
+                incident["holders"] -= 1
+                incident["closed"] = max(
+                    self._when(at) or "", incident["raised"] or "", incident["closed"] or ""
+                )
+            if mark:
+                incident["marks"][mark[0]] = max(mark[1], incident["marks"].get(mark[0], 0))
 
     def forget(self, part: int) -> None:
         """Another part may get this number. An incident without a topic ends with its last part."""
         for incident in self.listed:
-            if incident["closed"] is None and part in (incident["parts"] or ()):
+            if incident["holders"] and part in (incident["parts"] or ()):
                 incident["parts"] = [each for each in incident["parts"] if each != part]
                 if not (incident["parts"] or incident["topic"]):
                     self.close(incident["id"])
@@ -120,7 +134,7 @@ class Incidents(Stateful):
     def open_by_part(self) -> dict[int | None, list[dict[str, Any]]]:
         """Return the open incidents of each part, and under None those that concern all."""
         found = defaultdict[int | None, list[dict[str, Any]]](list)
-        for incident in (each for each in self.listed if each["closed"] is None):
+        for incident in (each for each in self.listed if each["holders"]):
             shown = _shown(incident)
             for part in [None] if incident["parts"] is None else incident["parts"]:
                 found[part].append(shown)
@@ -137,14 +151,15 @@ class Incidents(Stateful):
 
 
 def verdict_of(incidents: Iterable[Mapping[str, Any]]) -> str:
-    """Return the best verdict that these incidents allow."""
-    return worst(["ok", *(KINDS[each["kind"]] for each in incidents if each["closed"] is None)])
+    """Return the best verdict that these open incidents allow."""
+    return worst(["ok", *(KINDS[each["kind"]] for each in incidents)])
 
 
 def _shown(incident: dict[str, Any]) -> dict[str, Any]:
-    return deepcopy(
-        {key: value for key, value in incident.items() if key not in ("parts", "topic", "holders")}
-    )
+    shown = {
+        key: value for key, value in incident.items() if key not in ("parts", "topic", "holders", "marks")
+    }
+    return deepcopy(shown) | {"closed": None if incident["holders"] else incident["closed"] or NO_TIME}
 
 
 def _checked(details: dict[str, Any]) -> dict[str, Any]:

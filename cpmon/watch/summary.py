@@ -95,7 +95,7 @@ def _of_parts(flow: "Flow", errors: list[str]) -> Summary:
         result["regime_changes"] = _latest(changes)
     found_by_observers, lifted = _of_observers(flow, result["details"], errors)
     result |= found_by_observers | {key: value for key, value in lifted.items() if result.get(key) is None}
-    result["verdict"] = worst([result["verdict"], verdict_of(flow.watch.incidents.listed)])
+    result["verdict"] = worst([result["verdict"], verdict_of(chain(*concerning.values()))])
     return result | {"parts": parts if len(parts) > 1 or _key(parts[0]) else []}
 
 

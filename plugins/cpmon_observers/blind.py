@@ -23,6 +23,11 @@ from cpmon_observers.silences import ALL, Silences
 
 _AMBIGUOUS = "ambiguous_label"
 _HARMLESS = ("in_calibration",)
+_REPAIR = "Look at the rows that were set aside, and repair the job that writes them."
+_REMEDIES = {
+    "too_late": "Their predictions have expired, so raise max_age_days or max_pending.",
+    "past_max_versions": "Check that the version's column holds versions. If so many serve, raise max_versions.",
+}
 
 
 class Blind(Observer):
@@ -119,9 +124,7 @@ class Blind(Observer):
             }
         reasons = prose.some([f"{name} ({count:,})" for name, count in Counter(self.reasons).most_common()])
         kind = "labels" if loss.of_labels else "predictions"
-        advice = "Look at the rows that were set aside, and repair the job that writes them."
-        if max(self.reasons, key=self.reasons.__getitem__, default="") == "too_late":
-            advice = "Their predictions have expired, so raise max_age_days or max_pending."
+        advice = _REMEDIES.get(max(self.reasons, key=self.reasons.__getitem__, default=""), _REPAIR)
         return found | {
             "what": f"Since {since}, {prose.percent(loss.share)} of the {kind} were set aside, so cpmon cannot tell "
             f"whether coverage holds. The reasons: {reasons}.",

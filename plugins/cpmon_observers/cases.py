@@ -48,7 +48,9 @@ class Cases(Stateful):
                     )
                 episode["incident"] = episode["incident"] or 0
             if over and episode["kind"]:
-                incidents.close(episode["incident"] or 0, time)
+                incidents.close(
+                    episode["incident"] or 0, time, (str(episode["home"]), episode["cleared"] or 0)
+                )
                 episode["kind"] = None
 
     def _kind(self, episode: Episode) -> str | None:
@@ -82,7 +84,8 @@ class Cases(Stateful):
 
     def _hold(self, episode: Episode, kind: str, time: float) -> int:
         incidents = self._setup.incidents
-        if found := incidents.find(kind, _TOPIC, self._parts_at(episode["home"]), episode["since"]):
+        mark = str(episode["home"]), episode["row"] if episode["incident"] is None else 2**62
+        if found := incidents.find(kind, _TOPIC, self._parts_at(episode["home"]), episode["since"], mark):
             incidents.join(found)
             return found
         details = self._details(kind, [episode], None)

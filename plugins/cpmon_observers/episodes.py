@@ -201,7 +201,9 @@ class Episodes(Stateful):
         own = timelines.own(part)
         home = timelines.home(own)
         if self.pools(episode["home"]):
-            return not episode["narrowed"] or home in episode["suspects"]
+            if not episode["narrowed"] or home not in episode["suspects"]:
+                return not episode["narrowed"]
+            return not any(self.get(each, episode["track"]) for each in episode["suspects"])
         if home != episode["home"]:
             return False
         if not episode["narrowed"]:

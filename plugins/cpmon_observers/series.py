@@ -129,8 +129,12 @@ class Timelines(Stateful):
         return self.buckets.of(number)[: self.series["length"][number]]
 
     def line(self, number: int) -> Line:
-        borrows = bool(self.series["is_version"][number])
-        return Line(self.of(number), self.of(self.home(number)), borrows, self._alpha, self._rates)
+        home = self.home(number)
+        lender, tracks = self.of(home), self.series["tracks"][home]
+        if home != number and tracks["alarm"].any():
+            # A failure of the group, which may be another version's, says nothing of how dependent rows are.
+            lender = lender[: 1 + min(evidence.place_of(lender, x["since"]) for x in tracks if x["alarm"])]
+        return Line(self.of(number), lender, home != number, self._alpha, self._rates)
 
     def home(self, number: int) -> int:
         """Return a version's group, and any other series itself."""

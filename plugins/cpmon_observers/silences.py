@@ -149,7 +149,8 @@ def _predict(flow: Any, time: float, limits: tuple[float, float]) -> bool:
             flow["pause"], flow["pause_end"] = max(now - flow["now"], 0.0), now
         flow["now"], flow["began"] = now, min(flow["began"], now)
 
-    length = flow["now"] - flow["began"] - flow["pause"]
+    # A pause is a silence as it lasts, and once more when its labels would have come.
+    length = flow["now"] - flow["began"] - 2 * flow["pause"]
     if flow["stopped"] or length <= _SHORTEST:
         return False
     if not flow["labels"]:
@@ -174,18 +175,16 @@ def _label(flow: Any, time: float) -> bool:
     flow["labels_in"] += 1
     if not flow["occasions"] or abs(flow["now"] - flow["last_occasion"]) >= 0.5:
         flow["occasions"], flow["last_occasion"] = flow["occasions"] + 1, flow["now"]
-    pause = flow["pause"]
-    if time >= flow["pause_end"]:
-        flow["pause"] = 0.0
     if length > 0:
         by_time = (
             (flow["labels"] - flow["labels_in"]) * length / max(flow["began"] - flow["flowing_since"], 1e-9)
         )
         if flow["labels_in"] < min(_TRICKLE * min(by_time, _expected(flow)), _ENOUGH):
             return False
+    pause, flow["pause"] = flow["pause"], 0.0 if time >= flow["pause_end"] else flow["pause"]
     # A long silence is usual only once it has come twice.
     if not was_stopped or 2 * flow["outage"] >= length:
-        flow["longest"] = max(flow["longest"], length - pause * (pause > _LONGER * flow["longest"] + 1))
+        flow["longest"] = max(flow["longest"], length - 2 * pause * (pause > _LONGER * flow["longest"] + 1))
     if was_stopped:
         flow["outage"], flow["rows_then"] = length, flow["rows_before"]
         flow["labels_then"] = flow["labels"] - flow["labels_in"]
