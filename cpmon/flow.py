@@ -39,7 +39,7 @@ from cpmon.pipeline.transaction import Transaction
 from cpmon.plugin.catalogue import Catalogue
 from cpmon.plugin.kinds import Schema, Setup
 from cpmon.plugin.observers import Calibration, Review, SetAside
-from cpmon.plugin.recipe import Recipe
+from cpmon.plugin.recipe import DEFAULT_OBSERVERS, Recipe
 from cpmon.watch.judging import judge
 from cpmon.watch.watch import Watch
 
@@ -64,12 +64,18 @@ class Flow(Stateful):
         schema: Schema,
         classes: Classes | None,
         forecasts: bool,
+        keeps_features: bool = True,
     ) -> None:
-        """Without `forecasts` there are no outputs to make sets from, and the monitor only audits."""
+        """Without `forecasts` there are no outputs to make sets from, and the monitor only audits.
+
+        A monitor of release 0.1.0 kept no features unless its sets needed them, and goes on that way.
+        """
         recipes = [Recipe(config, catalogue, schema, alpha, forecasts) for alpha in config.alpha]
         needs = {need.name: need for recipe in recipes for need in recipe.needs()}
-        features = schema.features if any(recipe.uses_features() for recipe in recipes) else ()
+        readers = {name for recipe in recipes for name in recipe.feature_readers()}
+        features = schema.features if readers and keeps_features else ()
         self.layout = layout = Layout(config, schema, classes, forecasts, list(needs.values()), features)
+        layout.needs_features = not readers <= set(DEFAULT_OBSERVERS)
         self.single, self.queue = SingleRows(layout), Queue(layout.width)
         names = [[spec.name for spec in recipe.candidates if forecasts] for recipe in recipes]
         self.results = Results(layout, names, WarmUp.method if forecasts else "logged")
@@ -80,7 +86,9 @@ class Flow(Stateful):
         self._transaction, self._backlog = transaction, Backlog(layout.block_widths, transaction)
         shape = config.seed, schema.classify, schema.classes, features, np.zeros(len(features), np.bool_)
         setups = [
-            Setup(alpha, *shape, layout.indices, ledger.pending, f"alpha {level}")
+            Setup(
+                alpha, *shape, layout.indices, ledger.pending, f"alpha {level}", grouped=config.by is not None
+            )
             for level, alpha in enumerate(config.alpha)
         ]
         stages = Stages(layout, ledger, self.gate, self._issuer, self._backlog, transaction)
@@ -219,9 +227,8 @@ class Flow(Stateful):
         self._transaction.set(self.router, "just_dropped", set())
         self._transaction.repair(self.watch)
         if notices := [*notices, *more]:
-            self._transaction.run(
-                self.watch, self.watch.notify, notices, self.layout.config, self.serves, self.clock
-            )
+            facts = self.layout.config, self.serves, self.clock, self.layout.categorical
+            self._transaction.run(self.watch, self.watch.notify, notices, *facts)
 
     def review(self, serves: bool, clock: float) -> None:
         """Before a summary, let the observers judge all that they have seen."""
@@ -295,7 +302,15 @@ class Flow(Stateful):
         names = (tuple(saved["schema"][part]) for part in ("classes", "features", "available"))
         classes = saved["layout"]["classes"] and Classes(**saved["layout"]["classes"])
         schema = Schema(saved["schema"]["classify"], *names)
-        flow = cls(config, catalogue, transaction, schema, classes, saved["forecasts"])
+        flow = cls(
+            config,
+            catalogue,
+            transaction,
+            schema,
+            classes,
+            saved["forecasts"],
+            len(saved["layout"]["votes"]) > 0,
+        )
         flow.restore(saved)
         return flow
 

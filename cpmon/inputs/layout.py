@@ -81,6 +81,8 @@ class Layout(Stateful):
         self.needs, self.features = list(needs), list(features)
         self.votes = np.zeros((len(features), 2), np.int64)
         """How many of each feature's first values were numbers, and how many were other text."""
+        self.needs_features = True
+        """If not, they are only watched: one that is missing or unreadable is null, and its row is taken."""
 
         self.outputs = (len(classes.names) if classes else 1) * forecasts
         self.cells = classes.cells if classes else 2
@@ -103,7 +105,7 @@ class Layout(Stateful):
 
     @property
     def categorical(self) -> list[bool]:
-        return [bool(text > numbers) for numbers, text in self.votes]
+        return list((self.votes[:, 1] > self.votes[:, 0]).tolist())
 
     def settled(self, feature: int) -> bool:
         """Whether enough values have come to say if a feature is a number or a category."""
@@ -178,7 +180,8 @@ class Layout(Stateful):
             if need.derive is None and (not need.optional or header.role(need.name)):
                 found[field] = header.require(need.name, need.hint)
         for field, feature in enumerate(self.features, self.features_at):
-            found[field] = header.find(feature) or header.require(feature, "a feature of this monitor")
+            if (name := header.find(feature)) or self.needs_features:
+                found[field] = name or header.require(feature, "a feature of this monitor")
         return found
 
     def _probabilities(self, header: Header, classes: Classes) -> dict[int, str]:
@@ -302,7 +305,8 @@ class Layout(Stateful):
             if not self.settled(feature):
                 return Cells(np.where(text, cells.by_value(column, cells.category).values, values))
         numbers, others = self.votes[feature]
-        return cells.by_value(column, cells.category) if others > numbers else cells.numbers(column)
+        read = cells.by_value(column, cells.category) if others > numbers else cells.numbers(column)
+        return read if self.needs_features else Cells(read.values)
 
     def _open_bounds(self, fields: Floats, columns: list[pl.Series]) -> None:
         """JSON writers turn infinity into null, so a null bound beside another is open. NaN is a fault."""

@@ -92,6 +92,8 @@ class Setup:
     """For an observer: where it opens and closes incidents."""
     monitor: "Serving" = field(default=None, repr=False)  # type: ignore[assignment]
     """For an observer: the monitor's settings, and whose sets are served."""
+    grouped: bool = False
+    """Whether the monitor has groups, whose calibration rows may be those of all groups together."""
 
     def index(self, name: str) -> int:
         """Return where `block.columns` holds the column that a `Need` asked for."""

@@ -115,6 +115,8 @@ class Serving(Protocol):
     """The monitor's settings, under the names of `Monitor`'s keywords."""
     forecasts: bool
     """Whether cpmon makes sets of its own. Otherwise it only audits."""
+    categorical: list[bool]
+    """Which features hold category codes."""
 
     def served(self, part: int) -> int:
         """Return the watched method whose sets the model's users get."""

@@ -13,7 +13,7 @@ from cpmon.plugin.observers import Observer
 HOOKS = ("weight", "level_update", "threshold_correction")
 FIXED_SCORES = {False: "absolute", True: "lac"}
 """The score that is used unless another is chosen, for regression and for classes."""
-DEFAULT_OBSERVERS = ("alarms", "blind")
+DEFAULT_OBSERVERS = ("alarms", "blind", "data")
 
 Kind = TypeVar("Kind", bound=Plugin, covariant=True)
 
@@ -97,10 +97,10 @@ class Recipe:
                 needs.setdefault(need.name, need)
         return list(needs.values())
 
-    def uses_features(self) -> bool:
-        return any(
-            guarded(spec.plugin.name, spec.plugin.uses_features, spec.options) for spec in self.specs()
-        )
+    def feature_readers(self) -> set[str]:
+        """Return the names of the plugins that read features."""
+        plugins = ((spec.plugin, spec.options) for spec in self.specs())
+        return {each.name for each, options in plugins if guarded(each.name, each.uses_features, options)}
 
     def _candidate(self, choice: Choice, score: str) -> CandidateSpec:
         found = find_methods(choice.method, self._catalogue)

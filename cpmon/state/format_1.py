@@ -192,5 +192,5 @@ def _watchers(audits: list[Tree], dropped: Tree, facts: list[Tree], is_first: bo
         | {"weight": weights[k] / labels[k] if labels[k] else 1.0}
         for k, (known, audit) in enumerate(zip(facts, audits, strict=True))
     ]
-    observers = {name: {"release": parts} for name in ("alarms", "blind")[: 1 + is_first]}
+    observers = {name: {"release": parts} for name in ("alarms", "blind", "data")[: None if is_first else 1]}
     return {"counters": counters, "failures": {}, "failing": [], "observers": observers}

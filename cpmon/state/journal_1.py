@@ -55,7 +55,8 @@ class ReleaseLog(AnswerLog):
         self.earlier, self._behind = np.frombuffer(earlier, "<f8"), calibrates
 
     def step(self, layout: Layout, rows: int) -> int:
-        if rows <= (step := max(_CELLS_AT_ONCE // layout.width, 1)) or not layout.forecasts:
+        width = layout.width if layout.needs_features else layout.features_at
+        if rows <= (step := max(_CELLS_AT_ONCE // width, 1)) or not layout.forecasts:
             return step
         recipe = Recipe(layout.config, Catalogue(()), layout.schema, layout.config.alpha[0], True)
         plugins = [spec.plugin for spec in recipe.specs() if spec not in recipe.observers]

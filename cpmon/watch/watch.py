@@ -34,6 +34,7 @@ class Watchers(Stateful):
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         self.counters = Counters(setup.classify, setup.indices.get("segment", -1))
         self.config, self.forecasts, self.serves = recipe.config, recipe.forecasts, False
+        self.categorical = [False] * len(setup.features)
         setup = replace(setup, monitor=self)
         self.observers: dict[str, Observer] = {
             spec.plugin.name: build(spec, setup) for spec in recipe.observers
@@ -105,10 +106,12 @@ class Watch(Stateful):
             for recipe, setup in zip(recipes, setups, strict=True)
         ]
 
-    def notify(self, notices: Sequence[Notice], config: Config, serves: bool, clock: float) -> None:
+    def notify(
+        self, notices: Sequence[Notice], config: Config, serves: bool, clock: float, categorical: list[bool]
+    ) -> None:
         self.incidents.clock = clock
         for watchers in self.levels:
-            watchers.config, watchers.serves = config, serves
+            watchers.config, watchers.serves, watchers.categorical = config, serves, categorical
         for hook, arguments, level in notices:
             if isinstance(issued := arguments[0], Issued) and not level:
                 self.incidents.advance(_newest(issued))
