@@ -121,7 +121,7 @@ def test_a_replay_is_the_live_monitor(task, method):
     frame, chosen = log(task, 800, change=400), {"method": method, "options": METHODS[method]}
     for delay, order in ((0, "none"), (7, "fixed")):
         result = cpmon.replay(frame, warmup=200, label_delay=delay, **chosen)
-        monitor = cpmon.Monitor(**chosen)
+        monitor = cpmon.Monitor(served="baseline", **chosen)
         monitor.calibrate(frame[:200])
         assert send(monitor, events_of(frame[200:], arrivals(600, order))) == answers(result.rows)
         keys = ("methods", "regime_changes", "alarms", "details")

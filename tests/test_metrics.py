@@ -153,8 +153,9 @@ def test_every_metric_passes_promtool_and_is_in_the_manual(require):
     monitor.calibrate(rows[:1000])
     monitor.predict(rows[1000:].with_columns(p_a=pl.when(pl.col("id") != "r2000").then("p_a")))
     text = page(monitor, replayed({"kind": "data", "since": START}).monitor, batch=True)
-    assert {key[0] for key in samples(text)} | {VERIFIED} == {f"cpmon_{name}" for name in metrics.HELP}
+    names = [*metrics.HELP, *(gauge["name"] for gauge in monitor.status()["gauges"])]
+    assert {key[0] for key in samples(text)} | {VERIFIED} == {f"cpmon_{name}" for name in names}
     done = subprocess.run(["promtool", "check", "metrics"], input=text, text=True, capture_output=True)
     assert (done.returncode, done.stderr) == (0, "")
     manual = (Path(__file__).parents[1] / "docs" / "metrics.md").read_text()
-    assert [name for name in metrics.HELP if f"`cpmon_{name}`" not in manual] == []
+    assert [name for name in names if f"`cpmon_{name}`" not in manual] == []

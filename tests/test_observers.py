@@ -464,7 +464,8 @@ def test_a_report_that_raises_is_a_note():
     monitor.predict(healthy(0))
     summary = monitor.status()
     assert any("'mute' failed to report" in note for note in summary["notes"])
-    assert (summary["predictions"], summary["gauges"]) == (100, [])
+    assert summary["predictions"] == 100
+    assert not [gauge for gauge in summary["gauges"] if gauge["name"].startswith("mute")]
 
 
 # Installed ones

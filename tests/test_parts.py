@@ -54,7 +54,7 @@ def test_one_busy_group_does_not_make_the_others_larger():
     monitor.record({"shop": range(300), "prediction": np.zeros(300), "label": np.ones(300)})
     before = saved_bytes(monitor)
     monitor.record({"shop": [0] * 3000, "prediction": np.zeros(3000), "label": np.ones(3000)})
-    assert saved_bytes(monitor) < 1.2 * before
+    assert saved_bytes(monitor) < 1.4 * before
 
 
 def test_calibration_rows_are_held_once_however_many_calls_bring_them():

@@ -13,7 +13,7 @@ from cpmon.plugin.observers import Observer
 HOOKS = ("weight", "level_update", "threshold_correction")
 FIXED_SCORES = {False: "absolute", True: "lac"}
 """The score that is used unless another is chosen, for regression and for classes."""
-DEFAULT_OBSERVERS = ("alarms", "blind", "data")
+DEFAULT_OBSERVERS = ("alarms", "blind", "data", "estimate")
 
 Kind = TypeVar("Kind", bound=Plugin, covariant=True)
 

@@ -1,0 +1,176 @@
+"""What the sets of the latest predictions are expected to miss.
+
+It is the miss rate of recent labelled rows, plus how much riskier the trees find the predictions than those rows.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from cpmon.plugin import Array, Floats, Stateful, kernel, read_only
+from cpmon_observers.samples import EPOCH, METHOD, MISSED, PACE, RISK, SIZE, STAMP, Sample
+from cpmon_observers.trees import Trees
+
+FEWEST = 100
+"""The labelled rows that an estimate takes, and the predictions that can show a change."""
+_LATEST, _PREDICTIONS, _RECENT_LABELS = 1000, 2048, 4000
+_LABELS, _CELLS = 8192, 2**18
+"""The most labelled rows that are kept, and the most values of theirs."""
+_CHANGE = 25.0
+"""The squared t statistic at which the latest predictions are taken apart from those before them."""
+_OVERFIT = 4.0
+"""All trees together vary about this much more than one."""
+_UNSEEN = 0.25
+"""The share of a move that the trees may have missed."""
+_ALIKE, _PRIOR, _MEMORY = 0.03, 2, 30
+"""Until some looks have shown better, rows with one timestamp are taken to have this share of their risk in common."""
+_TAIL = 1.5
+"""The logarithm of the chance of a miss goes with this power of the set's size: between exponential and normal."""
+
+
+class Outlook(NamedTuple):
+    rows: int
+    level: float
+    """The miss rate of the recent labelled rows."""
+    move: float
+    """How much more the latest predictions are expected to miss."""
+    level_error: float
+    move_error: float
+    risks: Floats
+    """The same difference for each kept prediction."""
+
+    @property
+    def missed(self) -> float:
+        return min(max(self.level + self.move, 0.0), 1.0)
+
+    def bounds(self) -> tuple[float, float]:
+        """Return the range of the miss rate. Trees find less than there is, so it leans the way of the move."""
+        half, unseen = 1.96 * math.hypot(self.level_error, self.move_error), _UNSEEN * self.move
+        least, most = self.missed - half + min(unseen, 0.0), self.missed + half + max(unseen, 0.0)
+        return max(least, 0.0), min(most, 1.0)
+
+
+class Risks(Stateful):
+    """The kept rows of all parts, and the trees that say how likely each set is to miss."""
+
+    state = ("pace", "labelled", "predicted", "trees", "spread")
+
+    def __init__(self, width: int) -> None:
+        self.pace = np.zeros(1, PACE)
+        self.pace["needed"] = FEWEST
+        self.labelled = Sample(min(_CELLS // width, _LABELS), width, labelled=True)
+        self.predicted = Sample(_PREDICTIONS, width, labelled=False)
+        self.trees = Trees()
+        self.spread = {"looks": 0, "dispersion": 0.0}
+        """How many times more the mean risk has varied from look to look than that of independent rows would."""
+
+    def add(self, sample: Sample, inputs: Array, facts: Floats) -> None:
+        if len(facts):
+            facts[:, RISK] = self.trees.predict(inputs)
+            sample.add(inputs, facts)
+
+    def fit(self, method: int) -> None:
+        """Fit the trees anew. The next fit follows when the labels have doubled, or have all been replaced."""
+        labelled = self.labelled
+        own = labelled.facts[:, METHOD] == method
+        if own.sum() >= FEWEST:
+            self.trees.fit(read_only(labelled.inputs[own]), labelled.facts[own, MISSED].astype(np.float64))
+            for sample in (labelled, self.predicted):
+                sample.set_risks(self.trees.predict(sample.inputs))
+        self.pace["unfitted"], self.pace["needed"] = 0, max(own.sum(), FEWEST)
+
+    def end_stretch(self) -> None:
+        """Compare the predictions since the last look with as many before them. One large step counts for little."""
+        risks, spread = self.predicted.facts[:, RISK], self.spread
+        rows = min(int(self.pace["unseen"][0]), len(risks) // 2)
+        self.pace["unseen"] = 0
+        if len(risks) >= 2 * rows >= 3 * FEWEST and (variance := risks.var()) > 0:
+            step = (risks[-rows:].mean() - risks[-2 * rows : -rows].mean()) ** 2 * rows / 2 / variance
+            spread["looks"] = min(spread["looks"] + 1, _MEMORY)
+            step = min(step, 8 * self._dispersion())
+            spread["dispersion"] += float(step - spread["dispersion"]) / spread["looks"]
+
+    def outlook(self, method: int, frozen: bool, most: int = _PREDICTIONS) -> Outlook | None:
+        """Judge at `most` so many predictions. Sets that are `frozen` go by the labels of their own calibration."""
+        live, known = self.predicted.facts, self.labelled.facts
+        if not (len(live) and len(self.trees.columns)):
+            return None
+        labels, level, risk, variance, low, high = _reference(
+            known, live[-FEWEST:, EPOCH].copy(), method, frozen
+        )
+        if labels < FEWEST:
+            return None
+        risks = live[:, RISK] - risk
+        if frozen and (beyond := live[:, SIZE] - live[:, SIZE].clip(low, high)).any():
+            chance = (level + risks).clip(1e-3, 0.999)
+            risks += chance ** np.exp(_TAIL * beyond.clip(-9, 9)) - chance
+        dispersion = self._dispersion()
+        rows = min(_unchanged(risks, live[:, STAMP].copy(), _CHANGE * dispersion), _LATEST, most)
+        latest, strange = risks[-rows:], self.trees.strangeness(self.predicted.inputs[-rows:])
+        move_variance = dispersion * latest.var() / rows + _OVERFIT * strange * variance
+        errors = math.sqrt(variance / labels), math.sqrt(move_variance)
+        return Outlook(rows, level, float(latest.mean()), *errors, risks)
+
+    def _dispersion(self) -> float:
+        times, looks = self.predicted.facts[:, STAMP], self.spread["looks"]
+        prior = 2 + _ALIKE * len(times) / (1 + np.count_nonzero(times[1:] != times[:-1]))
+        return float(max((_PRIOR * prior + looks * self.spread["dispersion"]) / (_PRIOR + looks), 1.0))
+
+
+@kernel
+def _reference(
+    known: Array, epochs: Floats, method: int, frozen: bool
+) -> tuple[int, float, float, float, float, float]:
+    """Return the recent labelled rows' count, miss rate, mean risk and variance, and their least and greatest size.
+
+    The variance is that of one label's miss, raised by as much as misses come in runs.
+    """
+    rows, count, epochs = np.empty(_RECENT_LABELS, np.int64), 0, np.unique(epochs)
+    for own_epoch in (frozen, False):
+        if count >= FEWEST:
+            break
+        count, epoch, serves = 0, np.nan, False
+        for i in range(len(known) - 1, -1, -1):
+            if known[i, EPOCH] != epoch:
+                epoch = known[i, EPOCH]
+                serves = epochs[min(np.searchsorted(epochs, epoch), len(epochs) - 1)] == epoch
+            if count < len(rows) and known[i, METHOD] == method and (serves or not own_epoch):
+                rows[count] = i
+                count += 1
+    misses, risk, low, high, runs = 0.0, 0.0, np.inf, -np.inf, np.zeros(20)
+    for k in range(count):
+        row = known[rows[k]]
+        misses, risk, low, high = (
+            misses + row[MISSED],
+            risk + row[RISK],
+            min(low, row[SIZE]),
+            max(high, row[SIZE]),
+        )
+        runs[k * len(runs) // count] += row[MISSED]
+    rate, total = (misses + 1) / (count + 2), max(count, 1)
+    return (
+        count,
+        misses / total,
+        risk / total,
+        max(rate * (1 - rate), runs.var() * len(runs) / total),
+        low,
+        high,
+    )
+
+
+@kernel
+def _unchanged(risks: Floats, times: Floats, hurdle: float) -> int:
+    """Return how many of the latest rows come after the last clear change in risk, or else how many there are."""
+    rows = len(risks)
+    while True:
+        rest = risks[len(risks) - rows :]
+        best, most, mean, total = rows, hurdle * rest.var() + 1e-12, rest.mean(), 0.0
+        for later in range(1, rows - FEWEST):
+            total += risks[-later] - mean
+            merit = total * total * rows / (later * (rows - later))
+            if merit > most and later >= FEWEST and times[-later] != times[-later - 1]:
+                best, most = later, merit
+        if best == rows:
+            return rows
+        rows = best
