@@ -17,8 +17,8 @@ import numpy as np
 
 from cpmon.config import Config
 from cpmon.engine.block import Block
-from cpmon.engine.events import KIND, LABEL_TIME, LONE_LABEL, PREDICTION, TIME, Outcome
-from cpmon.engine.jit import Floats, Ints, read_only
+from cpmon.engine.events import Outcome
+from cpmon.engine.jit import Floats, Ints
 from cpmon.engine.ledger import ADMIT, Ledger
 from cpmon.engine.records import NONE
 from cpmon.engine.state import Stateful
@@ -40,7 +40,7 @@ from cpmon.plugin.catalogue import Catalogue
 from cpmon.plugin.kinds import Schema, Setup
 from cpmon.plugin.observers import Calibration, Review, SetAside
 from cpmon.plugin.recipe import DEFAULT_OBSERVERS, Recipe
-from cpmon.watch.judging import judge
+from cpmon.watch.judging import judge, set_aside
 from cpmon.watch.watch import Watch
 
 DAY = 86_400.0
@@ -174,17 +174,8 @@ class Flow(Stateful):
 
     def _report(self, events: Floats, outcomes: Ints) -> None:
         if len(unused := np.flatnonzero(outcomes > Outcome.UNKNOWN_CLASS)):
-            found, which = np.unique(outcomes[unused], return_inverse=True)
-            reasons = np.array([self.results.reason(outcome) for outcome in found.tolist()], object)[
-                which
-            ].tolist()
-            kinds = events[unused, KIND]
-            times = np.where(kinds == LONE_LABEL, events[unused, LABEL_TIME], events[unused, TIME])
-            taken = outcomes == Outcome.ISSUED, np.isin(outcomes, (Outcome.JOINED, Outcome.UNKNOWN_CLASS))
-            counts, is_label = np.cumsum(np.column_stack(taken), axis=0), kinds != PREDICTION
-            behind = counts[-1] - counts[unused]
-            rows = SetAside(
-                tuple(reasons), read_only(is_label), read_only(times), read_only(behind), self.clock
+            rows = set_aside(
+                events, outcomes, unused, self.results.reason, self.layout.groups.name, self.clock
             )
             self._backlog.notify(Notice("set_aside", (rows,)))
 

@@ -245,7 +245,7 @@ def days_of(log):
 def figures(summary):
     """Return what the cuts between runs cannot change. More summaries may raise and close an incident sooner."""
     if isinstance(summary, list):
-        return [figures(each) for each in summary]
+        return sorted((figures(each) for each in summary), key=repr)
     if not isinstance(summary, dict):
         return summary
     timed = ("row", "cleared") if "cleared" in summary else ("raised", "closed", "what", "advice")

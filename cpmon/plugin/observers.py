@@ -75,6 +75,9 @@ class SetAside(NamedTuple):
     """Each row's own time in seconds, or NaN."""
     behind: Ints
     """Shape (rows, 2): how many predictions, and how many labels, came after it and have been observed already."""
+    group: Sequence[str | None]
+    followed: Bools
+    """Whether a prediction of the row's group is among those."""
     clock: float
 
 

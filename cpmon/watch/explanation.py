@@ -11,6 +11,7 @@ from cpmon.watch.incidents import KINDS
 Summary = Mapping[str, Any]
 
 __all__ = ["Summary", "number", "percent"]
+_LARGE_BATCH = 2000
 _NEAR = 1.5
 """Coverage is said to hold if its interval rules out this multiple of alpha's odds of a miss."""
 
@@ -127,7 +128,10 @@ def findings(summary: Summary) -> dict[str, str]:
     if summary["verdict"] == "failing":
         return changed | {"What to do": "Find what changed when coverage began to fail."}
     steps = _awaited(summary) if summary["verdict"] == "unknown" else " ".join(_upkeep(summary, part))
-    return changed | {"What to do": steps or "Nothing."}
+    recent = summary["methods"][summary["served"]]["recent"]
+    if recent["start"] and recent["start"] == recent["end"] and recent["labelled"] >= _LARGE_BATCH:
+        steps += " All these rows have one timestamp, so they count as one batch. If it means nothing, leave it out."
+    return changed | {"What to do": steps.strip() or "Nothing."}
 
 
 def _leading_incident(summary: Summary) -> Summary | None:
@@ -194,10 +198,16 @@ def _verdict(summary: Summary) -> str:
     past = [alarm for alarm in summary["alarms"] if alarm["method"] == name and alarm["cleared"] is not None]
     if _falls_short(summary):
         words = "Coverage is a little low, by no more than the luck of its calibration explains"
+    elif recent["high"] is not None and recent["high"] < 1 - summary["alpha"]:
+        words = "Coverage is a little low, but not far enough for an incident"
     elif recent["low"] is None or _is_near(summary, recent["low"]):
         words = "Coverage holds" + " now" * bool(past)
     else:
         words = "Coverage is near its target, but it takes more labels to show that it holds"
+    if closed := [each for each in summary["incidents"] if each["kind"] == "coverage" and each["closed"]]:
+        often = "once," if len(closed) == 1 else f"{len(closed):,} times, last"
+        start = prose.moment(closed[-1]["since"], closed[-1]["since_row"])
+        return f"{words}: {_lately(summary)} It failed {often} from {start}."
     if not past:
         return f"{words}: {_lately(summary)}"
     least = "at least " * (len(summary["alarms"]) >= LISTED)

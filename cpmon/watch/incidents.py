@@ -89,13 +89,14 @@ class Incidents(Stateful):
     ) -> int | None:
         """Return an open incident that is likely to be the same fault as one on these parts, which began `since`.
 
-        It has this kind and topic, and either shares a part or was raised after that start. Each alpha is shown a
+        It has this kind and topic, and either shares a part or was raised after that start. Without times,
+        a `mark` is taken to say so. Each alpha is shown a
         batch in turn, so one that was closed at a later `mark` counts as open.
         """
         began = iso(since)
         for each in (each for each in self.listed if (each["kind"], each["topic"]) == (kind, topic)):
             overlaps = parts is None or each["parts"] is None or not set(parts).isdisjoint(each["parts"])
-            same = overlaps or (began and each["raised"] and began <= each["raised"])
+            same = overlaps or (began <= each["raised"] if began and each["raised"] else bool(mark[0]))
             if (same and each["holders"]) or mark[1] < each["marks"].get(mark[0], 0):
                 return int(each["id"])
         return None

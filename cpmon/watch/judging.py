@@ -1,4 +1,4 @@
-"""Holds each label against the sets that were issued for it."""
+"""Makes what observers are shown: each label held against its sets, and the rows that were set aside."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from cpmon.engine.block import LOGGED, Arrays, Block
-from cpmon.engine.jit import Bools, Direct, Floats, inline, read_only, scan
+from cpmon.engine.events import GROUP, KIND, LABEL_TIME, LONE_LABEL, PREDICTION, TIME, Outcome, codes
+from cpmon.engine.jit import Bools, Direct, Floats, Ints, inline, read_only, scan
 from cpmon.engine.sets import BASELINE, CELLS, METHODS, OWN, SERVED_ALREADY, THRESHOLD, holds, size_of
 from cpmon.labels.selection_bias import speaks_of
 from cpmon.pipeline.issuing import Issuer, Place
-from cpmon.plugin.observers import Issued
+from cpmon.plugin.observers import Issued, SetAside
 
 _HUGE = 1e290
 """A larger set counts as infinite, so that the sum of sizes stays finite."""
@@ -36,6 +37,31 @@ def judge(
     sets, size, missed, evidence = map(read_only, found)
     events = tags["part"], tags["position"], tags["time"], tags["weight"]
     return Issued(block, *events, sets, size, missed, evidence, clock, names)
+
+
+def set_aside(
+    events: Floats,
+    outcomes: Ints,
+    unused: Ints,
+    reason: Callable[[int], str],
+    group: Callable[[int], str | None],
+    clock: float,
+) -> SetAside:
+    """Describe the events at the places `unused`. `reason` names an outcome, and `group` a group's code."""
+    kinds, groups = events[unused, KIND], codes(events[:, GROUP])
+    times = np.where(kinds == LONE_LABEL, events[unused, LABEL_TIME], events[unused, TIME])
+    issued, joined = outcomes == Outcome.ISSUED, np.isin(outcomes, (Outcome.JOINED, Outcome.UNKNOWN_CLASS))
+    counts, last = np.cumsum(np.column_stack([issued, joined]), axis=0), np.full(groups.max() + 1, -1)
+    np.maximum.at(last, groups[issued], np.flatnonzero(issued))
+    arrays: Any = kinds != PREDICTION, times, counts[-1] - counts[unused], last[groups[unused]] > unused
+    is_label, times, behind, followed = map(read_only, arrays)
+    reasons, names = _named(outcomes[unused], reason), _named(groups[unused], group)
+    return SetAside(reasons, is_label, times, behind, names, followed, clock)
+
+
+def _named(values: Ints, name: Callable[[int], Any]) -> tuple[Any, ...]:
+    found, which = np.unique(values, return_inverse=True)
+    return tuple(np.array([name(each) for each in found.tolist()], object)[which].tolist())
 
 
 @inline

@@ -77,6 +77,7 @@ class Alarms(Observer):
         for episode in found:
             if retired is not None:
                 episodes.revise(episode)
+                episodes.end_group(episode)
             episodes.end_versions(episode, retired or frozenset())
         self.cases.settle([*flipped, *found], time)
 

@@ -19,13 +19,14 @@ from cpmon.plugin import (
     prose,
 )
 from cpmon_observers.losses import Losses
-from cpmon_observers.silences import ALL, Silences
+from cpmon_observers.silences import ALL, GONE_DAYS, Silences
+from cpmon_observers.timeline import DAY
 
 _AMBIGUOUS = "ambiguous_label"
 _HARMLESS = ("in_calibration",)
 _REPAIR = "Look at the rows that were set aside, and repair the job that writes them."
 _REMEDIES = {
-    "too_late": "Their predictions have expired, so raise max_age_days or max_pending.",
+    "too_late": "Their predictions have expired, so raise max_age_days, max_pending or max_versions.",
     "past_max_versions": "Check that the version's column holds versions. If so many serve, raise max_versions.",
 }
 
@@ -35,29 +36,39 @@ class Blind(Observer):
 
     name = "blind"
     state = {"silences": "silences", "losses": "losses", "reasons": "reasons", "case": "case"}
+    state |= {"lost_groups": "lost_groups"}
 
     def __init__(self, setup: Setup, options: Any) -> None:
         super().__init__(setup, options)
         self.silences, self.losses = Silences(), Losses()
         self.reasons: dict[str, int] = {}
         """Why rows have been set aside, since their share was last low."""
+        self.lost_groups: dict[str, list[float]] = {}
+        """For each group whose latest predictions were all set aside: their number, and their first and last time."""
         self.case: dict[str, Any] = {"incident": None, "unmatched": 0, "labels": 0, "strangers": 0}
         """The open incident, the counts at the last review with no trouble, and the unmatched labels since."""
 
     def restore(self, saved: dict[str, Any]) -> None:
         if "release" in saved:
             for part, old in enumerate(saved["release"]):
-                self.silences.enrol(part, old["group"], old["rows"], old["labelled"])
+                self.silences.enrol(part, old["group"], old["version"], old["rows"], old["labelled"])
         else:
             super().restore(saved)
 
     @hookimpl
     def restart(self, part: int, calibration: Calibration) -> None:
-        self.silences.enrol(part, calibration.group)
+        self.silences.enrol(part, calibration.group, calibration.version)
+
+    @hookimpl
+    def forget(self, part: int) -> None:
+        self.silences.forget(part)
 
     @hookimpl
     def observe(self, issued: Issued) -> None:
         self.losses.accept(issued)
+        if self.lost_groups:
+            for part in np.unique(issued.part[~issued.block.is_label]).tolist():
+                self.lost_groups.pop(issued.names(part)[0] or "", None)
         for time in self.silences.observe(issued, self.setup.monitor.config):
             self._settle(time)
 
@@ -73,6 +84,10 @@ class Blind(Observer):
         flips = self.losses.lose(
             rows.is_label[counted], times, rows.behind[counted], reasons[counted] == _AMBIGUOUS
         )
+        for place in np.flatnonzero(~rows.is_label[counted] & ~rows.followed[counted]).tolist():
+            if group := rows.group[counted[place]]:
+                run = self.lost_groups.setdefault(group, [0, float(times[place]), math.nan])
+                run[0], run[2] = run[0] + 1, float(times[place])
         for time in flips:
             self._settle(time)
         if self.losses.worst():
@@ -81,6 +96,8 @@ class Blind(Observer):
     @hookimpl
     def review(self, facts: Review) -> None:
         self.losses.review()
+        gone = self.setup.incidents.now - GONE_DAYS * DAY
+        self.lost_groups = {group: run for group, run in self.lost_groups.items() if not run[2] < gone}
         case, labels = self.case, self.silences.labels()
         case["strangers"] = max(facts.unmatched - case["unmatched"], 0)
         self.silences.review(case["strangers"] * (labels == case["labels"]))
@@ -99,13 +116,14 @@ class Blind(Observer):
     def _settle(self, time: float, revise: bool = False) -> None:
         """One incident stands for all causes, since one fault often has several of them."""
         incidents, id = self.setup.incidents, self.case["incident"]
-        if not (self.losses.worst() or self.silences.stopped()):
+        if not (self.losses.worst() or self.silences.stopped() or self._lost()):
             if id:
-                incidents.revise(id, advice="Nothing is urgent, since it is over.")
+                what = next(each["what"] for each in incidents.listed if each["id"] == id)
+                incidents.revise(id, what=f"This is over. {what}", advice="Nothing is urgent.")
                 incidents.close(id, time)
             self.case["incident"] = None
         elif not id or revise:
-            details = self._set_aside() or self._stopped()
+            details = self._set_aside() or self._set_aside_in_groups() or self._stopped()
             if id:
                 incidents.revise(id, **details)
             else:
@@ -131,24 +149,50 @@ class Blind(Observer):
             "advice": advice,
         }
 
+    def _lost(self) -> list[str]:
+        runs = self.lost_groups.items()
+        return [group for group, (rows, first, last) in runs if rows >= (20 if last - first >= DAY else 1000)]
+
+    def _set_aside_in_groups(self) -> dict[str, Any] | None:
+        if not (groups := self._lost()):
+            return None
+        since = self.lost_groups[groups[0]][1]
+        words = f" since {moment}" if (moment := prose.moment(since)) else ""
+        return {
+            "since": since,
+            "since_row": None,
+            "where": [{"column": self.setup.monitor.config.by, "values": groups}],
+            "parts": self.silences.parts_in(groups),
+            "what": f"All predictions of group {prose.some(groups)} have been set aside{words}, so cpmon cannot tell "
+            "whether coverage holds there.",
+            "advice": _REPAIR,
+        }
+
     def _stopped(self) -> dict[str, Any]:
-        stopped = self.silences.stopped()
+        stopped, config = self.silences.stopped(), self.setup.monitor.config
         silence, strangers = self.silences.describe(stopped[0]), self.case["strangers"]
-        groups = [] if stopped[0] == ALL else [self.silences.names[each] for each in stopped]
-        since = prose.moment(silence.since, silence.since_row) + f" for group {prose.some(groups)}" * bool(
-            groups
-        )
-        if strangers and 2 * strangers >= silence.expected:
+        where, place = list[dict[str, Any]](), ""
+        names = [] if stopped[0] == ALL else [self.silences.names[each] for each in stopped]
+        for word, column, values in zip(
+            ("group", "version"), (config.by, config.model_version), zip(*names, strict=True), strict=False
+        ):
+            if None not in values:
+                where.append({"column": column, "values": [*dict.fromkeys(values)]})
+                place += f"{', ' if place else ' for '}{word} {prose.some(where[-1]['values'])}"
+        since = prose.moment(silence.since, silence.since_row) + place
+        advice = "Check the job that sends the labels. If they just take this long, set label_horizon."
+        if silence.behind:
+            what = f"Labels are falling behind: they have only reached the predictions of {since}"
+        elif strangers and 2 * strangers >= (silence.expected or silence.rows * (stopped[0] != ALL) / 10):
             what = f"Since {since}, {strangers:,} labels have matched no prediction"
             advice = "Check that labels carry the ids of their predictions, in the same form."
         else:
             what = f"{'Hardly any' if silence.labels else 'No'} labels have come since {since}"
-            advice = "Check the job that sends the labels. If they just take this long, set label_horizon."
         return {
             "since": silence.since,
             "since_row": silence.since_row,
-            "where": [{"column": self.setup.monitor.config.by, "values": groups}] * bool(groups),
-            "parts": self.silences.parts_of(stopped) if groups else None,
-            "what": f"{what}. So cpmon cannot tell whether coverage holds for the {silence.rows:,} later predictions.",
+            "where": where,
+            "parts": self.silences.parts_of(stopped) if names else None,
+            "what": f"{what}. So cpmon cannot tell whether coverage still holds.",
             "advice": advice,
         }

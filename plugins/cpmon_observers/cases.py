@@ -10,7 +10,7 @@ import numpy as np
 from cpmon.plugin import BASELINE, OWN, Review, Setup, Stateful
 from cpmon_observers import words
 from cpmon_observers.episodes import Episode, Episodes
-from cpmon_observers.evidence import DOUBT, RECOVERY, Span
+from cpmon_observers.evidence import DOUBT, RECENT, RECOVERY, Span
 from cpmon_observers.series import ALL, Timelines
 from cpmon_observers.standing import standing_of
 from cpmon_observers.timeline import RARE
@@ -66,7 +66,13 @@ class Cases(Stateful):
             tracks["evidence"][:, served].max() >= DOUBT or tracks["evidence"][:, BASELINE].min() > RECOVERY
         )
         failing = self._setup.incidents.find("coverage", _TOPIC, self._parts_at(home))
-        return None if unclear or failing else "degraded"
+        if unclear or failing or not standing_of(self._timelines, home, served).labels:
+            return None
+        others = [*self._episodes.at({ALL, home}), *self._episodes.past.get(str(home), [])[-RARE:]]
+        if self._episodes.pools(home):
+            others += self._episodes.open.values()
+        failed = (x["track"] == served and (x["cleared"] or np.inf) >= episode["row"] for x in others)
+        return None if any(failed) else "degraded"
 
     def _served(self, episode: Episode) -> int:
         """Return the served method: that of the latest prediction, in the version that has the alarm."""
@@ -114,13 +120,19 @@ class Cases(Stateful):
 
     def _details(self, kind: str, episodes: list[Episode], facts: Review | None) -> dict[str, Any]:
         timelines, pools, config = self._timelines, self._episodes.pools, self._setup.monitor.config
-        wide = [each for each in episodes if pools(each["home"]) and not each["narrowed"]]
+        wide = [
+            x
+            for x in episodes
+            if pools(x["home"]) and (not x["narrowed"] or self._episodes.are_all(x["suspects"]))
+        ]
         narrow = [each for each in episodes if not pools(each["home"])] or episodes
         lead = min(wide or narrow, key=lambda each: (each["track"] == RARE, each["since"], each["since_row"]))
         where: dict[str, list[str]] = {}
         if config.by and not wide:
             homes = lead["suspects"] if pools(lead["home"]) else [each["home"] for each in narrow]
-            where[config.by] = _distinct(timelines.names[home] for home in homes)
+            where[config.by] = (
+                [] if self._episodes.are_all(homes) else _distinct(timelines.names[x] for x in homes)
+            )
         if not pools(lead["home"]) and all(each["narrowed"] for each in narrow):
             where[config.model_version] = _distinct(name for each in narrow for name in each["names"])
         if all(each["track"] == RARE for each in episodes):
@@ -133,6 +145,7 @@ class Cases(Stateful):
                 {part for x, among in candidates for part in among if self._episodes.concerns(x, part)}
             )
         part = int(timelines.series["part"][lead["home"]])
+        strays = timelines.head["strays"][0]
         finding = words.Finding(
             kind=kind,
             track=lead["track"],
@@ -145,12 +158,27 @@ class Cases(Stateful):
             others=len(narrow) > 1 and not wide and len({each["home"] for each in narrow}) > 1,
             standings=[standing_of(timelines, lead["home"], track) for track in (OWN, BASELINE)],
             sizes=timelines.parts["size"][part].tolist(),
-            strays=int(timelines.head["strays"][0]),
+            strays=int(strays[0]) * bool(strays[1] >= lead["since_row"]),
+            versions=self._versions(lead, facts),
             changes=facts and self._changes(lead, facts),
         )
         found: dict[str, Any] = {"since": lead["since"], "since_row": lead["since_row"], "parts": parts}
         found["where"] = [{"column": column, "values": names} for column, names in finding.where.items()]
         return found | words.describe(finding, self._setup)
+
+    def _versions(self, episode: Episode, facts: Review | None) -> str:
+        """Return whether an episode's suspects are `gone`, came with it and so are `new`, or are `old`."""
+        timelines, retired = self._timelines, facts.retired if facts else ()
+        serving = [
+            each
+            for each in episode["suspects"]
+            if not (self._episodes.is_idle(each) or int(timelines.series["part"][each]) in retired)
+        ]
+        if not serving or self._episodes.pools(episode["home"]):
+            return "gone"
+        buckets = timelines.of(serving[0])
+        before = buckets["rows"][buckets["position"] < episode["since_row"]].sum()
+        return "old" if before > max(buckets["rows"].sum() / 4, RECENT) else "new"
 
     def _changes(self, episode: Episode, facts: Review) -> list[Any] | None:
         """Return the changes of regime from the one in force at an episode's start on, or None if none are sought."""

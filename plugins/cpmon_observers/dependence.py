@@ -88,9 +88,10 @@ def measure(buckets: Array, counts: Counts, stop: int, track: int, alpha: float)
     estimate = finer = 1.0
     for scale in range(_SCALES):
         size = float(SMALLEST << scale)
-        if 2 * size > whole.rows:
+        if 3 * size > whole.rows:
             break
         rows = labels = misses = all_rows = all_labels = all_misses = squares = blocks = 0.0
+        moment = spread = slope = 0.0
         for place in range(stop - 1, -1, -1):
             bucket = buckets[place]
             if not counts.labels[place] or bucket["flags"] & left_out:
@@ -101,16 +102,23 @@ def measure(buckets: Array, counts: Counts, stop: int, track: int, alpha: float)
             misses += counts.misses[place]
             if rows >= size:
                 all_rows, all_labels, all_misses = all_rows + rows, all_labels + labels, all_misses + misses
+                moment, spread, slope = (
+                    moment + labels * blocks,
+                    spread + labels * blocks**2,
+                    slope + misses * blocks,
+                )
                 squares, blocks = squares + misses**2 / labels, blocks + 1
                 rows = labels = misses = 0.0
-        if blocks < 2 or all_labels < _FEWEST_LABELS * blocks:
+        if blocks < 3 or all_labels < _FEWEST_LABELS * blocks:
             continue
         rate = min(max(all_misses / all_labels, alpha / 2), (1 + alpha) / 2)
-        pearson = (squares - all_misses**2 / all_labels) / (rate * (1 - rate))
+        # A steady trend is no dependence, but may be the start of a failure.
+        trend = (slope - all_misses * moment / all_labels) ** 2 / (spread - moment**2 / all_labels)
+        pearson = (squares - all_misses**2 / all_labels - trend) / (rate * (1 - rate))
         expected, borrowed = estimate * min(max(estimate / finer, 1.0), 2.0), _BORROWED if found else 0.0
-        before, estimate = estimate, max((pearson + borrowed * expected) / (blocks - 1 + borrowed), 1.0)
+        before, estimate = estimate, max((pearson + borrowed * expected) / (blocks - 2 + borrowed), 1.0)
         finer = before if found else estimate
-        scales[found, _ROWS], scales[found, _BLOCKS] = all_rows / blocks, blocks - 1 + borrowed
+        scales[found, _ROWS], scales[found, _BLOCKS] = all_rows / blocks, blocks - 2 + borrowed
         scales[found, _EXCESS] = (estimate - 1) * blocks / all_labels
         found += 1
     return Past(scales[:found], whole.labels, whole.rows, whole.days, whole.stamps)

@@ -14,7 +14,8 @@ from cpmon.plugin import EXPECTED_MISSES, LISTED, Stateful
 from cpmon_observers import evidence
 from cpmon_observers.evidence import Span, place_of, with_odds
 from cpmon_observers.series import ALL, Timelines
-from cpmon_observers.timeline import TRACKS, locate
+from cpmon_observers.silences import GONE_DAYS
+from cpmon_observers.timeline import DAY, TRACKS, locate
 
 _IDLE_ROWS = 200
 """A version serves no more once others have made so many predictions, and three times as many as ever before."""
@@ -71,6 +72,11 @@ class Episodes(Stateful):
     def pools(self, home: int) -> bool:
         """Whether this is the series of several groups."""
         return home == ALL and bool(self._timelines.head["grouped"][0])
+
+    def are_all(self, homes: list[int]) -> bool:
+        """Whether these are all the groups that have made predictions, and more than one."""
+        others = self._timelines.series[1:]
+        return len({*homes}) >= max(int(np.count_nonzero(others["position"] * (1 - others["is_version"]))), 2)
 
     def begin(self, home: int, track: int, row: int) -> Episode:
         episode: Any = {"home": home, "track": track, "row": row, "since": math.nan, "since_row": row}
@@ -160,20 +166,35 @@ class Episodes(Stateful):
             holds = misses <= min(allowed, labels * (2 * whole.tolerated + theirs) / 3)
             episode["narrowed"] = episode["rest_holds"] = bool(holds)
         elif self.pools(home):
-            episode["narrowed"] = labels < whole.labels / 20 and len(spans) < len(timelines.groups)
+            episode["narrowed"] = labels < whole.labels / 20 and not self.are_all(episode["suspects"])
         else:
             born = int(timelines.of(episode["suspects"][0])["position"][0])
             near = abs(since["position"] - born) <= max((end["last_position"] - born) / 10, 32)
-            episode["narrowed"], episode["rest_holds"] = bool(born and near), False
+            newer = all(timelines.of(each)["position"][0] >= born for each in episode["suspects"])
+            episode["narrowed"], episode["rest_holds"] = bool(born and near and newer), False
+
+    def is_idle(self, version: int) -> bool:
+        series = self._timelines.series
+        idle = series["position"][self._timelines.home(version)] - series["position"][version]
+        return bool(idle > max(3 * series["longest_gap"][version], _IDLE_ROWS))
+
+    def end_group(self, episode: Episode) -> None:
+        """Clear the alarms of a group that has long made no prediction, while others have."""
+        timelines, home, track = self._timelines, episode["home"], episode["track"]
+        absence = timelines.of(ALL)["last"][-1] - timelines.of(home)["last"][-1]
+        if absence > max(GONE_DAYS * DAY, 3 * timelines.series["longest_pause"][home]):
+            for number in list(episode["members"]):
+                series = timelines.series[number]
+                evidence.end_failure(series["tracks"][track], timelines.of(number), track, series["length"])
+                self.flip(number, track)
 
     def end_versions(self, episode: Episode, retired: frozenset[int]) -> None:
         """Clear the alarms of versions that serve no more, once others have shown health or taken them over."""
         timelines, home, track = self._timelines, episode["home"], episode["track"]
         for number in [each for each in episode["members"] if each != home]:
             series, line = timelines.series[number], timelines.line(home)
-            idle = timelines.series["position"][home] - series["position"]
             told = int(series["part"]) in retired
-            if not told and idle <= max(3 * series["longest_gap"], _IDLE_ROWS):
+            if not told and not self.is_idle(number):
                 continue
             last = timelines.of(number)[-1]
             after = locate(line.buckets, last["last"], last["last_position"], False) + 1

@@ -20,7 +20,7 @@ DOUBT = 0.1
 """With this much of the evidence that an alarm takes, the verdict is no longer `ok`."""
 RECOVERY = 0.02
 """The stake on a recovery, spread over all labels since the failure began."""
-_STILL_FAILING, _HOLDING = (1.4, 2.0), 1.15
+_STILL_FAILING, _HOLDING = (1.15, 2.0), 1.05
 """Recovery is tested against the failure's own odds, within these multiples of the tolerated ones. It must also come
 within the last multiple."""
 _DATED = 60.0
@@ -39,6 +39,7 @@ TRACK = np.dtype(
         ("excess", "f8"),  # a plain CUSUM of labels as they come, which only says when to look
         ("evidence", "f8"),  # of a failure or, during an alarm, of a recovery; either takes 1
         ("rate", "f8"),  # the miss rate during the failure
+        ("null", "f8"),  # and the one that it was tested against
         ("since", MOMENT),
         ("until", MOMENT),  # the failure's last bucket so far
         ("latest", MOMENT),  # the latest that `since` can be, which is the newest label when the alarm rose
@@ -159,11 +160,9 @@ def _nulls(view: View, stretches: list[Stretch]) -> Floats:
     """
     alpha, least = view.line.alpha, view.line.rates[TRACKS]
     nulls, labels, misses = np.full(view.stop, least), 0.0, 0.0
-    for place in range(view.floor, view.stop):
-        bucket, tolerated = (
-            view.line.buckets[place],
-            stretches[place].tolerated / stretches[place].labels,
-        )
+    for place in range(view.stop):
+        bucket = view.line.buckets[place]
+        tolerated = stretches[place].tolerated / stretches[place].labels if place >= view.floor else 0.0
         if tolerated > least:
             spread = alpha * (1 - alpha)
             rows = SURE**2 * spread / (tolerated - alpha) ** 2
@@ -171,7 +170,7 @@ def _nulls(view: View, stretches: list[Stretch]) -> Floats:
             nulls[place] = max(least, min(likely, tolerated))
         if bucket["flags"] & RECALIBRATED:
             nulls[:place], labels, misses = 0.0, 0.0, 0.0
-        elif view.counts.labels[place]:
+        elif view.counts.labels[place] and bucket["position"] >= 0 and not bucket["flags"] >> view.track & 1:
             weight = min(0.25, 50 * bucket["stamps"] / view.counts.labels[place])
             labels += weight * view.counts.labels[place]
             misses += weight * view.counts.misses[place]
@@ -181,8 +180,8 @@ def _nulls(view: View, stretches: list[Stretch]) -> Floats:
 
 
 @kernel
-def _failure(view: View, weight: float) -> tuple[float, int, float]:
-    """Return the evidence of a failure, and its likeliest start and miss rate.
+def _failure(view: View, weight: float) -> tuple[float, int, float, float]:
+    """Return the evidence of a failure, and its likeliest start with its miss rate and its null.
 
     The newest batch may have brought its misses first, so the labels that it awaits count as covered.
     """
@@ -211,7 +210,7 @@ def _failure(view: View, weight: float) -> tuple[float, int, float]:
                 evidence = discounted(ratios[place], past, stretches[place], view.line.borrowed)
                 term = stake * buckets[place]["stake"] * np.exp(min(evidence, 600.0)) * (1 + evidence / 1e6)
                 total, most, start = total + term, max(most, term), place if term > most else start
-    return total, start, stretches[start].misses / stretches[start].labels
+    return total, start, stretches[start].misses / stretches[start].labels, nulls[start]
 
 
 @kernel
@@ -252,9 +251,13 @@ def _date(state: Any, view: View) -> None:
 
 
 @kernel
-def _health(stretch: Stretch, past: Past, failing: float, borrowed: bool) -> float:
-    """Return the evidence in nats that a stretch misses as is tolerated, and not at about the `failing` rate."""
+def _health(stretch: Stretch, past: Past, failing: float, null: float, borrowed: bool) -> float:
+    """Return the evidence in nats that a stretch misses as is tolerated, and not at about the `failing` rate.
+
+    A `null` other than 0 takes the place of the tolerated rate.
+    """
     labels, misses, tolerated = stretch.labels, stretch.misses, stretch.tolerated / stretch.labels
+    tolerated = null or tolerated
     if not misses <= labels * with_odds(tolerated, _HOLDING):
         return -np.inf
     least, most = with_odds(tolerated, _STILL_FAILING[0]), with_odds(tolerated, _STILL_FAILING[1])
@@ -272,8 +275,11 @@ def _recovery(state: Any, view: View) -> float:
     if first >= stop:
         return 0.0
     stretches, past, total = _suffixes(view, start, stop), _past(view, start), 0.0
+    null = state["null"]
+    for place in range(start, stop):
+        null *= not buckets[place]["flags"] & RECALIBRATED
     for place in range(first, stop):
-        health = _health(stretches[place], past, state["rate"], view.line.borrowed)
+        health = _health(stretches[place], past, state["rate"], null, view.line.borrowed)
         if place == first and health == -np.inf:
             return 0.0
         total += view.counts.labels[place] * np.exp(min(health, 600.0))
@@ -309,7 +315,7 @@ def look(tracks: Array, line: Line, wanted: int, weight: float) -> int:
                 end_failure(state, line.buckets, track, place_of(line.buckets, state["until"]) + 1)
                 flipped |= 1 << track
             continue
-        state["evidence"], start, state["rate"] = _failure(view, weight)
+        state["evidence"], start, state["rate"], state["null"] = _failure(view, weight)
         if state["evidence"] >= 1:
             state["alarm"], state["evidence"], flipped = 1, 0.0, flipped | 1 << track
             _mark(state["since"], line.buckets[start])
@@ -332,10 +338,11 @@ def span(line: Line, track: int, start: int, stop: int) -> Span:
 
 
 @kernel
-def recent(line: Line, track: int) -> tuple[Span, float]:
+def recent(line: Line, track: int) -> tuple[Span, float, bool]:
     """Return what the latest labels show, but none of a failure that is over, and the time up to which labels are in.
 
-    That time leaves out the first few labels of later rows.
+    That time leaves out the first few labels of later rows. The last value says that many later rows have labels, but
+    no sets of this track.
     """
     view = _view(line, track)
     start, labels, stamps, until = view.stop, 0.0, 0.0, np.nan
@@ -347,7 +354,11 @@ def recent(line: Line, track: int) -> tuple[Span, float]:
     for place in range(view.stop):
         if view.counts.labels[place] / line.buckets[place]["rows"] >= 0.1 * whole.labels / whole.rows:
             until = line.buckets[place]["labelled_until"]
-    return span(line, track, start, view.stop), until
+    lacking = 0.0
+    for place in range(view.stop, len(line.buckets)):
+        sampled = line.buckets[place]["labels"]
+        lacking += 0 if sampled[track] else line.buckets[place]["arrived"] * (sampled[0] + sampled[2] > 0)
+    return span(line, track, start, view.stop), until, lacking >= RECENT / 5
 
 
 @kernel
@@ -355,7 +366,7 @@ def holds_from(line: Line, track: int, start: int) -> bool:
     """Whether the labels from this bucket on make health 20 times as likely as a failure."""
     view = _view(line, track)
     stretch = _suffixes(view, start, view.stop - (view.counts.awaited > 0))[start]
-    return bool(_health(stretch, _past(view, start), 1.0, line.borrowed) >= np.log(20.0))
+    return bool(_health(stretch, _past(view, start), 1.0, 0.0, line.borrowed) >= np.log(20.0))
 
 
 @kernel

@@ -22,7 +22,7 @@ from cpmon.plugin import (
     scan,
 )
 from cpmon_observers import evidence
-from cpmon_observers.evidence import DOUBT, SURE, TRACK, Line, tolerated_miss_rate, with_odds
+from cpmon_observers.evidence import DOUBT, RECENT, SURE, TRACK, Line, tolerated_miss_rate, with_odds
 from cpmon_observers.timeline import (
     BUCKET,
     DAY,
@@ -31,6 +31,7 @@ from cpmon_observers.timeline import (
     TRACKS,
     add_prediction,
     coarsen,
+    drop_misdated,
     locate,
     of_calibration,
 )
@@ -60,6 +61,8 @@ SERIES = np.dtype(
         ("due", "i8"),
         ("looked_at", "f8"),
         ("previous", "f8"),  # the time of its last prediction
+        ("longest_pause", "f8"),
+        ("behind", "i8"),  # how many predictions in a run have been far behind the last bucket
         ("tracks", TRACK, TRACKS),
     ],
     align=True,
@@ -79,8 +82,9 @@ PART = np.dtype(
     ],
     align=True,
 )
-_HEAD = np.dtype([("due", "i8"), ("full", "i8"), ("time", "f8"), ("grouped", "i8"), ("strays", "i8")])
-"""How many series are due, one that needs room, the last prediction's time, and how many labels were of no class."""
+_HEAD = np.dtype([("due", "i8"), ("full", "i8"), ("time", "f8"), ("grouped", "i8"), ("strays", "i8", 2)])
+"""How many series are due, one that needs room, the last prediction's time, and the labels of no class:
+how many there have been of late, and the position of the last."""
 
 
 class _Tables(NamedTuple):
@@ -298,6 +302,10 @@ def _believed(series: Any, buckets: Array, time: float, clock: float) -> float:
     """A row that is dated far ahead would be the newest for long. So a jump takes a second row, and the clock."""
     previous, series["previous"] = series["previous"], time
     newest = buckets[len(buckets) - 1]["last"] if len(buckets) else -np.inf
+    series["longest_pause"] = np.fmax(series["longest_pause"], time - max(newest, previous or time))
+    series["behind"] = series["behind"] + 1 if time < newest - _JUMP else 0
+    if series["behind"] >= 64 and drop_misdated(buckets, series["behind"]):
+        series["length"] -= 1
     if time > clock + _JUMP:
         return clock
     return newest if time - _JUMP > newest > -np.inf and not previous - _JUMP > newest else time
@@ -358,7 +366,9 @@ def _count(tables: _Tables, events: _Events, first: int, alpha: float, classify:
                 size, mean = min(events.size[i, method], 1e30), part["size"][method]
                 part["size"][method] = mean + (size - mean) / 200 if mean < 1e27 else size
         part["labels"] += events.sampled[i]
-        head["strays"] += classify and events.arrives[i] and label < 0
+        if classify and events.arrives[i] and label < 0:
+            strays, position = head["strays"], events.made_at[i]
+            strays[0], strays[1] = 1 + strays[0] * (position - strays[1] < RECENT), max(position, strays[1])
 
         for level in range(3):
             number = part["series"][level]
@@ -369,8 +379,8 @@ def _count(tables: _Tables, events: _Events, first: int, alpha: float, classify:
             # Each group counts its own positions, so among all groups a label without a time is the newest row's.
             position = series["position"] if head["grouped"] and not level else events.made_at[i]
             if predicts:
+                time = _believed(series, buckets[: series["length"]], events.time[i], events.clock)
                 tolerated, length = _tolerated(part, alpha), series["length"]
-                time = _believed(series, buckets[:length], events.time[i], events.clock)
                 series["length"] = add_prediction(
                     buckets, length, time, position, stamped, tolerated, position
                 )

@@ -26,12 +26,12 @@ def standing_of(timelines: Timelines, number: int, track: int) -> Standing:
     line, series = timelines.line(number), timelines.series[number]
     states, tolerated = series["tracks"], timelines.tolerated(int(series["part"]), track)
     doubted = states[track]["alarm"] or max(states[track]["evidence"], states[RARE]["evidence"]) >= DOUBT
-    span, until = evidence.recent(line, track)
+    span, until, stale = evidence.recent(line, track)
     if not span.labels:
         return Standing("unknown", 0, 0, tolerated, verified_until=until)
     alpha = line.alpha
     near = span.misses <= span.labels * with_odds(alpha, _NEAR)
     shown = span.labels * alpha >= EXPECTED_MISSES and interval(span, 1.282)[1] < with_odds(alpha, _RULED_OUT)
-    verdict = "ok" if near and shown and not doubted else "unknown"
+    verdict = "ok" if near and shown and not (doubted or stale) else "unknown"
     counts = round(span.labels), round(span.misses)
     return Standing(verdict, *counts, tolerated, interval(span), (span.first, span.last), until)

@@ -124,6 +124,25 @@ def _merge(bucket: Any, later: Any) -> None:
     bucket["fair"][1] += later["fair"][1]
 
 
+@scan
+def drop_misdated(buckets: Array, outnumbering: int) -> bool:
+    """Merge the last bucket into the one before, if it is a month ahead and twice as many rows have come since."""
+    bucket, last = buckets[max(len(buckets) - 2, 0)], buckets[len(buckets) - 1]
+    if (
+        bucket["position"] < 0
+        or not last["first"] - bucket["last"] > 30 * DAY
+        or outnumbering < 2 * last["rows"]
+    ):
+        return False
+    last["last"], last["last_position"], last["labelled_until"] = (
+        bucket["last"],
+        bucket["last_position"],
+        np.nan,
+    )
+    _merge(bucket, last)
+    return True
+
+
 @kernel
 def coarsen(buckets: Array) -> int:
     """Free a quarter of a full timeline, by merging the neighbours that are smallest for their age in rows.

@@ -28,6 +28,8 @@ class Finding(NamedTuple):
     sizes: Sequence[float]
     strays: int
     """How many labels were none of the classes."""
+    versions: str
+    """Whether the versions in `where` are `new`, `old` or `gone`."""
     changes: Sequence[Mapping[str, Any]] | None
     """The changes of regime around its start, the likeliest cause first, or None if none are sought."""
 
@@ -36,7 +38,7 @@ def describe(finding: Finding, setup: Setup) -> dict[str, str]:
     cause, advice = _diagnosis(finding, setup)
     if finding.is_over:
         advice = "Nothing is urgent, since later labels show that it is over."
-    elif finding.kind == "coverage" and not advice.startswith("Roll"):
+    elif finding.kind == "coverage" and setup.monitor.config.model_version not in finding.where:
         advice = _stopgap(finding, setup) + advice
     return {"what": _what(finding, setup), "cause": cause, "advice": advice}
 
@@ -52,7 +54,7 @@ def _what(finding: Finding, setup: Setup) -> str:
         low, high = interval(span)
         until = f" up to {end}" if (end := prose.moment(span.last)) else ""
         shown = (
-            f"{'In the first of them, ' * finding.others}{prose.sets_of(method)} covered "
+            f"{'In the first group, ' * finding.others}{prose.sets_of(method)} covered "
             f"{prose.coverage(1 - span.misses / span.labels, 1 - high, 1 - low)} of {span.labels:,.0f} labels{until}, "
             f"against a target of {prose.target(setup.alpha)}."
         )
@@ -83,10 +85,14 @@ def _diagnosis(finding: Finding, setup: Setup) -> tuple[str, str]:
             "Check how the labels are spelt. If a class is new, retrain with it.",
         )
     if versions := finding.where.get(config.model_version):
-        return (
-            f"It came with version {versions[0]}, and other versions show no such failure.",
-            f"Roll back version {prose.some(versions)}. This closes once later labels are healthy.",
-        )
+        named = f"version {prose.some(versions)}"
+        advice = {
+            "new": f"Roll back {named}.",
+            "old": f"Find what changed for {named}, and meanwhile move its traffic to a healthy one.",
+            "gone": f"{prose.capital(named)} serves no more.",
+        }
+        cause = f"It began with {named}." if finding.versions == "new" else f"The failure was in {named}."
+        return cause, f"{advice[finding.versions]} This closes once later labels are healthy."
     if finding.track == SERVED_ALREADY and baseline.verdict == "ok":
         return (
             "The served sets are too small or misplaced: on the same traffic, sets frozen at calibration cover "

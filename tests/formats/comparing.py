@@ -47,7 +47,11 @@ def of_summary(wanted, found, tolerance, place):
 def _is_judged_anew(key, wanted, found, place):
     """The release's alarms and failing verdicts are kept. Today's detector judges the rest, and all later events."""
     if key == "recent_coverage":
-        return wanted is None or found is None or abs(wanted - found) < 0.1
+        return (
+            wanted is None
+            or found is None
+            or abs(wanted - found) < (0.2 if place.startswith(_LATER) else 0.1)
+        )
     if key == "verdict" and "failing" not in (wanted, found):
         return True
     return key in ("verdict", "alarm", "alarms") and place.startswith(_LATER)

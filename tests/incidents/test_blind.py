@@ -102,3 +102,59 @@ def test_a_label_that_could_belong_to_several_predictions_names_the_way_out():
     monitor.record([{"id": "a", "timestamp": START + DAY * day, "lower": 0, "upper": 1} for day in range(2)])
     monitor.observe([{"id": "a", "label": 0}])
     assert "--id id,timestamp" in only(monitor.status())["advice"]
+
+
+STOP = LIVE.log(100).with_columns(label=pl.when(DAYS < 90).then(LABEL))
+PASTS = {
+    "a pause": STOP.filter(~DAYS.is_between(40, 70)),
+    "two outages": STOP.with_columns(
+        label=pl.when(~DAYS.is_between(10, 24) & ~DAYS.is_between(45, 59)).then(LABEL)
+    ),
+    **{
+        name: STOP.with_columns(
+            pl.col("timestamp") + DAY * days * pl.col("id").is_between(8000, 8000 + rows, "left")
+        )
+        for name, days, rows in [
+            ("a backfill", -60, 100),
+            ("rows of 1970", -20_000, 2),
+            ("rows of 2036", 3650, 3),
+        ]
+    },
+}
+
+
+@pytest.mark.parametrize("past", PASTS)
+def test_no_earlier_oddity_hides_that_labels_have_stopped(past):
+    log = PASTS[past].with_columns(label_timestamp=START + DAY * (DAYS + 0.999))
+    summaries = live_through(monitor_of(max_age_days=None), log)
+    assert verdicts(summaries)[87:90] + verdicts(summaries)[94:] == "ooo" + "u" * 6
+    assert 85 < day_of(summaries[-1]["verified_until"]) < 90
+
+
+def test_labels_that_fall_ever_further_behind_are_an_incident():
+    log = Traffic(300).log(50).with_columns(label_timestamp=DUE + 4 * (DUE - START - 20 * DAY).clip(0))
+    summaries = live_through(monitor_of(), log)
+    assert verdicts(summaries)[19] + verdicts(summaries)[32:] == "o" + "u" * 18
+    assert only(summaries[-1])["what"].startswith("Labels are falling behind")
+
+
+def test_a_version_without_labels_is_named_until_it_serves_no_more():
+    new = BROKEN & (pl.col("id") % 5 > 0)
+    log = Traffic(300).log(36).with_columns(model_version=1 + new, label=pl.when(~new).then(LABEL))
+    summaries = live_through(monitor_of(), log)
+    assert only(summaries[29])["where"] == [{"column": "model_version", "values": ["2"]}]
+    assert verdicts(summaries)[25:30] + verdicts(summaries)[-1] == "uuuuuo"
+
+
+def test_a_small_group_whose_rows_are_all_set_aside_is_named():
+    log = Traffic(300).log(34).with_columns(site=pl.col("id") % 15)
+    log = log.with_columns(prediction=pl.when(~BROKEN | (pl.col("site") != 3)).then(0.0))
+    summaries = live_through(monitor_of(by="site"), log)
+    assert only(summaries[29])["where"] == [{"column": "site", "values": ["3"]}]
+    assert verdicts(summaries)[23:30] + verdicts(summaries)[-1] == "u" * 7 + "o"
+
+
+def test_served_sets_that_are_no_longer_logged_are_not_ok():
+    log = LIVE.log(30).with_columns(lower=pl.when(~BROKEN).then(-1.7), upper=pl.when(~BROKEN).then(1.7))
+    assert replayed(log.filter(~BROKEN), served="logged")["verdict"] == "ok"
+    assert replayed(log, served="logged")["verdict"] == "unknown"

@@ -210,3 +210,49 @@ def test_a_long_life_keeps_every_count_in_a_bounded_timeline(timed):
         (~result.rows["covered"]).sum(),
     )
     assert result.summary["incidents"][0]["since_row"] == pytest.approx(97_000, abs=100)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_slow_drift_is_not_taken_for_dependence(seed):
+    log = Traffic(1000).log(150, seed, lambda day: 0.9 - day / 1500)
+    [incident] = replayed(log)["incidents"]
+    assert day_of(incident["raised"]) < 105  # when coverage is 0.83
+    assert not incident["closed"]
+
+
+def test_a_small_lasting_failure_does_not_close():
+    [incident] = replayed(Traffic(1000).log(250, coverage=fails(50, coverage=0.865)))["incidents"]
+    assert not incident["closed"]
+
+
+@pytest.mark.parametrize("timed", [True, False])
+def test_groups_that_fail_together_have_one_incident_and_no_other(timed):
+    log = stores(6, 600, pl.col("day") >= 20)
+    summary = replayed(log if timed else log.drop("timestamp", "label_timestamp"), by="store", served="split")
+    assert [(each["kind"], each["where"]) for each in summary["incidents"]] == [("coverage", [])]
+
+
+def test_the_incident_of_a_group_that_serves_no_more_closes():
+    log = stores(2, 300, (pl.col("store") == 1) & (pl.col("day") >= 5))
+    summaries = live_through(
+        monitor_of(by="store"), log.filter((pl.col("store") == 0) | (pl.col("day") < 10))
+    )
+    assert verdicts(summaries)[7:20] + verdicts(summaries)[-1] == "f" * 13 + "o"
+
+
+def test_a_rollback_that_does_not_help_is_advised_no_longer():
+    log = canary(1, (10, 15)).with_columns(pl.col("label") * (1 + 2 * (pl.col("day") >= 15)))
+    [incident] = live_through(monitor_of(), log)[-1]["incidents"]
+    assert (incident["where"], "Roll back" in incident["advice"]) == ([], False)
+
+
+def test_labels_that_were_misspelt_long_ago_are_not_the_cause():
+    row = np.arange(9000)
+    label = np.where(row < 1000, "Yes!", np.where((row > 8000) | (row % 20 == 0), "no", "yes"))
+    summary = cpmon.replay(
+        {"p_yes": [0.9] * 9000, "p_no": [0.1] * 9000, "label": label},
+        calibration={"p_yes": [0.9] * 99, "p_no": [0.1] * 99, "label": ["yes"] * 99},
+        method="split",
+    ).summary
+    assert summary["verdict"] == "failing"
+    assert "classes" not in summary["incidents"][-1]["cause"]

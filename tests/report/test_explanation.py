@@ -77,10 +77,7 @@ def test_sets_that_hold_by_adapting_do_not_hide_the_model():
 def test_earlier_failures_are_counted():
     summary = scripted((100, False), (2000, True), (100, False), (2000, True))
     last = summary["alarms"][-1]
-    assert (
-        f"It failed 2 times, last from row {last['since_row']:,} to {last['cleared']:,}."
-        in explanation.headline(summary)
-    )
+    assert f"It failed 2 times, last from row {last['since_row']:,}." in explanation.headline(summary)
 
 
 def test_a_failure_that_comes_back_says_so():
