@@ -21,6 +21,7 @@ from cpmon.engine.events import Outcome
 from cpmon.engine.jit import Floats, Ints
 from cpmon.engine.ledger import ADMIT, Ledger
 from cpmon.engine.records import NONE
+from cpmon.engine.sets import ORIGIN
 from cpmon.engine.state import Stateful
 from cpmon.inputs.classes import Classes
 from cpmon.inputs.layout import Layout
@@ -78,7 +79,8 @@ class Flow(Stateful):
         layout.needs_features = not readers <= set(DEFAULT_OBSERVERS)
         self.single, self.queue = SingleRows(layout), Queue(layout.width)
         names = [[spec.name for spec in recipe.candidates if forecasts] for recipe in recipes]
-        self.results = Results(layout, names, WarmUp.method if forecasts else "logged")
+        screen = recipes[0].screen.name if recipes[0].screen else None
+        self.results = Results(layout, names, WarmUp.method if forecasts else "logged", screen)
 
         self.ledger = ledger = Ledger(layout.shape())
         self.gate = Gate(ledger, config.seed, patient=recipes[0].policy is not None)
@@ -202,7 +204,8 @@ class Flow(Stateful):
             self._unwatched += len(item) if isinstance(item, Block) else _rows_in(item)
             if isinstance(item, Block):
                 if self.layout.forecasts:
-                    self.router.calibrator.recent.take(item)
+                    origin = self.ledger.answers.values[:, ORIGIN][item.tags["record"]]
+                    self.router.calibrator.recent.take(item, self.results.is_screened(origin))
                 for level in range(len(self.watch.levels)):
                     notices.append(
                         Notice("observe", (judge(item, self._issuer, level, self.clock, names),), level)

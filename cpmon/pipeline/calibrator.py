@@ -102,7 +102,7 @@ class Calibrator(Stateful):
             for elder in (each.pipelines[level] for each in elders):
                 self._transaction.repair(elder)
                 if len(elder.sample) and not elder.warm_up:
-                    self._give(part, elder.sample, collecting=False, levels=[level])
+                    self._give(part, elder.sample, False, [level], elder.bequeath())
                     break
 
     def start(self, part: Part) -> None:
@@ -165,11 +165,18 @@ class Calibrator(Stateful):
         if first_row != self._first_rows.get(key, 0):
             self._transaction.put(self._first_rows, key, first_row)
 
-    def _give(self, part: Part, sample: Sample, collecting: bool, levels: Sequence[int] = ()) -> None:
+    def _give(
+        self,
+        part: Part,
+        sample: Sample,
+        collecting: bool,
+        levels: Sequence[int] = (),
+        legacy: dict[str, Any] | None = None,
+    ) -> None:
         transaction = self._transaction
         for level in levels or range(len(part.pipelines)):
             pipeline = part.pipelines[level]
-            transaction.run(pipeline, pipeline.take_sample, sample, collecting)
+            transaction.run(pipeline, pipeline.take_sample, sample, collecting, legacy)
             if pipeline in self._spoilt:
                 transaction.set(self, "_spoilt", self._spoilt - {pipeline})
             self._announce(part, level)

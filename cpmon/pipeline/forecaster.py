@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +18,9 @@ from cpmon.pipeline.issuing import Forecast
 from cpmon.pipeline.scorer import Scorer
 from cpmon.pipeline.selection import Change, Selector
 from cpmon.pipeline.slices import PerClass, PerSegment
-from cpmon.plugin.kinds import Guarantee, Plugin, Score, Setup
+from cpmon.plugin.kinds import Guarantee, Plugin, Regime, Score, Setup
 from cpmon.plugin.recipe import CandidateSpec, PluginSpec, Recipe
+from cpmon.plugin.screens import Screened
 
 _FIRST, _NONE = read_only(np.zeros(1, np.int64)), read_only(np.full(1, -1))
 _FEW = 32
@@ -49,6 +51,7 @@ class Forecaster(Stateful):
         "scorers": "scorers",
         "candidates": "candidates",
         "selector": "selector",
+        "screen": "screen",
         "guard": "guard",
         "batches": "_batches",
         "baseline": "baseline",
@@ -67,6 +70,8 @@ class Forecaster(Stateful):
             for place, spec in enumerate(recipe.candidates)
         ]
         self.selector = Selector(recipe, setup, changes) if recipe.detectors else None
+        self.screen = recipe.screen(setup) if recipe.screen else None
+        self._per = per
         ceiling = max(self.scorers[place].plugin.ceiling for place in self._scorer_of)
         self.guard = Guard(setup, ceiling) if recipe.policy else None
         self._batches = batches.BatchSampler(setup.seed, thins=self.guard is not None)
@@ -95,7 +100,7 @@ class Forecaster(Stateful):
             self.scorers.append(Scorer(spec, replace(self._setup, owner=owner)))
         return [scorer.spec for scorer in self.scorers].index(spec)
 
-    def calibrate(self, block: Block, since: int) -> tuple[int, Bools]:
+    def calibrate(self, block: Block, since: int, legacy: dict[str, Any] | None) -> tuple[int, Bools]:
         """Calibrate every plugin, for the predictions from row `since` on.
 
         Returns the rows' effective size, and which of them the baseline's sets miss.
@@ -114,6 +119,8 @@ class Forecaster(Stateful):
             candidate.calibrate(rows, scores[place])
         for detection in self.selector.detections if self.selector else ():
             guarded(detection.plugin.name, detection.plugin.calibrate, rows, scores[0])
+        if self.screen:
+            guarded(self.screen.name, self.screen.calibrate, block, self._per == "class", legacy)
         return batches.effective_size(block, alike), read_only(fixed > self.baseline[0])
 
     def run(self, block: Block, all_teach: bool) -> tuple[Forecast, ...]:
@@ -128,13 +135,75 @@ class Forecaster(Stateful):
             block, detected = self._batches.run(block)
         if not len(block.slot):
             return ()
+        if self.screen is None:
+            return (self._forecast(block, detected, None, False),)
 
-        scored = [fixed := self.scorers[0].run(block)]
+        alarm = self.screen.alarm is not None
+        count, screened = guarded(self.screen.name, self.screen.run, block)
+        if count == len(block.slot) and alarm == (self.screen.alarm is not None):
+            return (self._forecast(block, detected, screened, alarm),)
+        forecasts = []
+        while True:
+            piece, block = block.take(slice(count)), block.take(slice(count, None))
+            seen, detected = (None, None) if detected is None else np.split(detected, [count])
+            forecasts.append(self._forecast(piece, seen, screened, alarm))
+            if alarm != (alarm := self.screen.alarm is not None):
+                self.note_alarm(int(piece.tags["position"][-1]))
+            if not len(block):
+                return tuple(forecasts)
+            count, screened = guarded(self.screen.name, self.screen.run, block)
+
+    def alarm(self) -> Change | None:
+        """Return why the screen holds rows back, if it does."""
+        return self.screen.alarm if self.screen else None
+
+    def note_alarm(self, position: int) -> None:
+        """List the start or the end of the screen's alarm as a change of regime."""
+        if self.screen and self.selector:
+            source, regime = (
+                (self.screen, Regime.adversarial) if self.alarm() else (self.active(), self.selector.regime)
+            )
+            change = {
+                "row": position,
+                "regime": Regime(regime).name,
+                "method": source.name,
+                "why": source.why,
+            }
+            words = self.alarm() or {"evidence": "No input is broken any more.", "features": []}
+            self.selector.note([change | words])
+
+    def _forecast(
+        self, block: Block, detected: Bools | None, screened: Screened | None, alarm: bool
+    ) -> Forecast:
+        fixed = self.scorers[0].run(block)
+        if screened is None:
+            fit, threshold, method, regime = self._choose(block, fixed, detected, alarm)
+        else:
+            fit, threshold = np.empty(fixed[0].shape), np.empty(len(block))
+            method = np.full(len(block), 2 * len(self.candidates))
+            regime, sound = np.full(len(block), int(Regime.adversarial)), ~screened.mask
+            fit[screened.mask], threshold[screened.mask] = screened.fit, screened.threshold
+            if sound.any():
+                own = read_only(fixed[0][sound]), read_only(fixed[1][sound])
+                chosen = self._choose(
+                    block.take(sound), own, None if detected is None else detected[sound], alarm
+                )
+                fit[sound], threshold[sound], method[sound], regime[sound] = chosen
+            fit, method, regime = read_only(fit), read_only(method), read_only(regime)
+        if self.guard:
+            threshold = self.guard.widen(block, fit, threshold)
+        return block.is_label, block.slot, block.tags, fit, threshold, method, regime, fixed[0], self.baseline
+
+    def _choose(
+        self, block: Block, fixed: tuple[Floats, Floats], detected: Bools | None, alarm: bool
+    ) -> tuple[Floats, Floats, Ints, Ints]:
+        """Return each event's fit, threshold, method and regime, before the guard."""
+        scored = [fixed]
         for scorer in self.scorers[1:]:
             scored.append(scorer.run(block))
         regime, picks, mixed = _NONE, _FIRST, False
         if self.selector:
-            regime, picks, mixed = self.selector.run(block, fixed[1], detected)
+            regime, picks, mixed = self.selector.run(block, fixed[1], detected, alarm)
         if self.guard is None:
             fit, score = scored[-1]
             fit, threshold, pooled = self.candidates[0].run(block, fit, score, None)
@@ -142,10 +211,11 @@ class Forecaster(Stateful):
             fit, threshold, pooled = self._picked(block, scored, picks, mixed)
             if self._fits is not None:
                 fit = read_only(as_issued(fit, block.is_label, block.slot, self._fits.values))
-            threshold = self.guard.widen(block, fit, threshold)
-        method = picks if pooled is None else read_only(picks + len(self.candidates) * pooled)
         return (
-            (block.is_label, block.slot, block.tags, fit, threshold, method, regime, fixed[0], self.baseline),
+            fit,
+            threshold,
+            picks if pooled is None else read_only(picks + len(self.candidates) * pooled),
+            regime,
         )
 
     def _picked(self, block: Block, scored: Scored, picks: Ints, mixed: bool) -> Issue:

@@ -8,7 +8,7 @@ import numpy as np
 
 from cpmon.engine.block import Block
 from cpmon.engine.quantiles import scores_needed
-from cpmon.engine.state import Stateful
+from cpmon.engine.state import Stateful, duplicate
 from cpmon.errors import guarded
 from cpmon.pipeline.forecaster import Forecaster, WarmUp
 from cpmon.pipeline.issuing import Forecast
@@ -32,6 +32,7 @@ class Pipeline(Stateful):
         "per": "_per",
         "categorical": "_categorical",
         "changes": "changes",
+        "legacy": "_legacy",
     }
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
@@ -48,6 +49,8 @@ class Pipeline(Stateful):
         self._per, self._categorical = "pool", [False] * len(setup.features)
         self.changes: list[Change] = []
         """The latest changes of regime."""
+        self._legacy: dict[str, Any] | None = None
+        """What the last screen knew of the inputs, until the next one takes over."""
 
     def rows_needed(self) -> int:
         """Return how many calibration rows a finite set takes, as far as that is known."""
@@ -61,8 +64,13 @@ class Pipeline(Stateful):
             return not self.forecaster.active().shortfall()
         return not self.collecting and len(self.sample) >= self.rows_needed()
 
-    def take_sample(self, sample: Sample, collecting: bool) -> None:
-        """Drop what has been learned. The next prediction calibrates on these rows."""
+    def bequeath(self) -> dict[str, Any] | None:
+        screen = self.forecaster and self.forecaster.screen
+        return duplicate(screen.legacy()) if screen else self._legacy
+
+    def take_sample(self, sample: Sample, collecting: bool, legacy: dict[str, Any] | None = None) -> None:
+        """Drop what has been learned, but for the screen's legacy. The next prediction calibrates on these rows."""
+        self._legacy = legacy or self.bequeath()
         self.forecaster = self.warm_up = None
         self.sample, self.calibration_rows, self.collecting = sample, len(sample), collecting
 
@@ -117,10 +125,13 @@ class Pipeline(Stateful):
             else "pool"
         )
         self.forecaster, self.warm_up = Forecaster(recipe, setup, self._per, self.changes), None
-        effective_size, missed = self.forecaster.calibrate(rows, since)
+        effective_size, missed = self.forecaster.calibrate(rows, since, duplicate(self._legacy))
+        self._legacy = None
         self.forecaster.export()  # state that cannot be kept is refused now, and not at some later call
         self.calibration_rows = len(rows)
-        if self.changes and self.changes[-1]["regime"] != Regime.stationary.name:
+        if self.forecaster.alarm():
+            self.forecaster.note_alarm(position)
+        elif self.changes and self.changes[-1]["regime"] != Regime.stationary.name:
             change = {
                 "row": position,
                 "regime": Regime.stationary.name,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpmon.engine.block import ISSUED_AT, Block
-from cpmon.engine.jit import Array, Floats, Ints
+from cpmon.engine.jit import Array, Bools, Floats, Ints
 from cpmon.engine.keys import uniforms
 from cpmon.engine.state import Stateful
 from cpmon.labels.selection_bias import UNREPRESENTATIVE
@@ -44,9 +44,9 @@ class RecentLabels(Stateful):
         """How many rows are kept of each part. Up to three times as many gather before the older ones go."""
         self._pieces: list[_Labels] = []
 
-    def take(self, block: Block) -> None:
+    def take(self, block: Block, broken: Bools) -> None:
         tags = block.tags
-        if not len(fair := np.flatnonzero(tags["matured"] & (tags["bias"] != UNREPRESENTATIVE))):
+        if not len(fair := np.flatnonzero(tags["matured"] & (tags["bias"] != UNREPRESENTATIVE) & ~broken)):
             return
         labels = _Labels(*block.arrays()[3:7], tags["part"], tags["position"], block.row)
         fair = self._latest(labels, fair, self.size) if len(fair) > self.size else fair

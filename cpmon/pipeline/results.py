@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from cpmon.engine.events import Outcome
-from cpmon.engine.jit import Floats, Ints
+from cpmon.engine.jit import Bools, Floats, Ints
 from cpmon.engine.sets import CELLS, ORIGIN, THRESHOLD, covered, members
 from cpmon.inputs.columns import Header, joined_id
 from cpmon.inputs.layout import Layout
@@ -68,8 +68,13 @@ def identity(frame: pl.DataFrame, header: Header) -> pl.DataFrame:
 class Results:
     """Puts names to the answers of one monitor."""
 
-    def __init__(self, layout: Layout, candidates: Sequence[Sequence[str]], otherwise: str) -> None:
-        """`candidates` has their names for each alpha, and `otherwise` names what issues where there is none."""
+    def __init__(
+        self, layout: Layout, candidates: Sequence[Sequence[str]], otherwise: str, screen: str | None
+    ) -> None:
+        """`candidates` has their names for each alpha, and `otherwise` names what issues where there is none.
+
+        `screen` names what issues the sets of rows with broken inputs.
+        """
         self._layout, self._alphas = layout, layout.config.alpha
         self._pools = layout.config.calibrate_per == "segment"
         regimes = [None, *Regime.__members__, *[None] * (REGIMES - len(Regime) - 1)]
@@ -79,11 +84,16 @@ class Results:
                 for method, pooled in [
                     (otherwise, True),
                     *((name, each) for each in (False, True) for name in names),
+                    (screen, True),
                 ]
                 for regime in regimes
             ]
             for names in candidates
         ]
+
+    def is_screened(self, origin: Floats) -> Bools:
+        """Return which answers of the first alpha are those of rows with broken inputs."""
+        return origin >= len(self._origins[0]) - REGIMES
 
     def frame(self, ids: pl.DataFrame, answers: Floats, labels: Floats | None = None) -> pl.DataFrame:
         """Return the result columns of the first alpha and, if there are several, of each, as in `lower_80`."""

@@ -90,8 +90,8 @@ class Selector(Stateful):
         self.regime = self.pick = 0
         self._candidates, self._changes = recipe.candidates, changes
 
-    def run(self, block: Block, score: Floats, mask: Bools | None) -> tuple[Ints, Ints, bool]:
-        """Return each event's regime and candidate, and whether the candidates differ."""
+    def run(self, block: Block, score: Floats, mask: Bools | None, muted: bool) -> tuple[Ints, Ints, bool]:
+        """Return each event's regime and candidate, and whether the candidates differ. If `muted`, list no change."""
         regimes, changed = [], False
         for detection in self.detections:
             regimes.append(detection.run(block, score, mask))
@@ -103,15 +103,20 @@ class Selector(Stateful):
             self.pacer.run(self._select, block, regime) if self.policy else np.zeros_like(regime)
         )
         if changed:
-            self._note_changes(block, regimes, picks)
+            listed = self._changes_in(block, regimes, picks)
+            self.note([] if muted else listed)
         self.regime, self.pick = regime.item(-1), picks.item(-1)
         low, high = _extent(picks)
         return regime, picks, low < high
 
-    def _note_changes(self, block: Block, regimes: list[Ints], picks: Ints) -> None:
+    def note(self, changes: list[Change]) -> None:
+        self._changes += changes
+        del self._changes[:-LISTED]
+
+    def _changes_in(self, block: Block, regimes: list[Ints], picks: Ints) -> list[Change]:
         """List a detector's change if that detector names the regime, or if the regime changes with it."""
         found = [(event, k, words) for k, each in enumerate(self.detections) for event, words in each.found]
-        shown = self.regime
+        shown, changes = self.regime, []
         for event, changed, words in sorted(found, key=lambda item: item[:2]):
             self.detections[changed].explanation = words
             leader = next((k for k, regime in enumerate(regimes) if regime[event]), changed)
@@ -119,9 +124,9 @@ class Selector(Stateful):
             if regime != shown or (leader == changed and (regime or len(regimes) == 1)):
                 change = {"row": int(block.tags["position"][event]), "regime": Regime(regime).name}
                 change |= {"method": candidate.name, "why": candidate.why}
-                self._changes.append(change | self.detections[leader].explanation)
+                changes.append(change | self.detections[leader].explanation)
             shown = regime
-        del self._changes[:-LISTED]
+        return changes
 
     def _select(self, block: Block, regime: Ints) -> Ints:
         assert self.policy is not None

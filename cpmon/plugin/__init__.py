@@ -45,6 +45,7 @@ from cpmon.plugin.observers import (
 )
 from cpmon.plugin.online import Event, OnlineMethod
 from cpmon.plugin.payloads import parse_body, rows_of
+from cpmon.plugin.screens import Screen, Screened
 
 __all__ = [
     "ARRIVED_AT",
@@ -88,6 +89,8 @@ __all__ = [
     "Review",
     "Schema",
     "Score",
+    "Screen",
+    "Screened",
     "SetAside",
     "Setup",
     "SlidingOptions",

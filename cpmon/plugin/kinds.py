@@ -13,6 +13,7 @@ from cpmon.engine.block import Block
 from cpmon.engine.jit import Bools, Floats, Ints
 from cpmon.engine.pending import Column, Pending
 from cpmon.engine.state import Stateful
+from cpmon.plugin.screens import Screen
 
 if TYPE_CHECKING:
     import polars as pl
@@ -246,6 +247,11 @@ class Policy(Plugin):
         By default that is done for a binary model with a class rarer than alpha, which could else be missed whole.
         """
         return len(setup.classes) == 2 and min(np.mean(block.label == k) for k in (0, 1)) < setup.alpha
+
+    @classmethod
+    def screen(cls, options: Any) -> type[Screen] | None:
+        """Return what keeps rows with broken inputs away from the candidates, if anything does."""
+        return None
 
     def select(self, block: Block, regime: Ints) -> Ints:
         """Return the index of the candidate for each event. By default the regime's number is the index."""

@@ -9,6 +9,7 @@ from cpmon.errors import InputError, guarded
 from cpmon.plugin.catalogue import Catalogue
 from cpmon.plugin.kinds import Choice, Detector, Method, Need, Plugin, Policy, Schema, Score
 from cpmon.plugin.observers import Observer
+from cpmon.plugin.screens import Screen
 
 HOOKS = ("weight", "level_update", "threshold_correction")
 FIXED_SCORES = {False: "absolute", True: "lac"}
@@ -54,6 +55,7 @@ class Recipe:
         self._reserved: set[str] = set()
 
         self.policy: PluginSpec[Policy] | None = None
+        self.screen: type[Screen] | None = None
         choices: Sequence[Choice] = [Choice(config.method)]
         score = config.score
         policy = find_policy(config.method, catalogue)
@@ -61,6 +63,7 @@ class Recipe:
             self.policy = self._spec(policy)
             self._reserved = set(policy.Options.model_fields)
             choices = guarded(policy.name, policy.choices, self.policy.options, alpha, schema)
+            self.screen = guarded(policy.name, policy.screen, self.policy.options)
             score = score or policy.score
         fixed = FIXED_SCORES[schema.classify]
         self.candidates = [self._candidate(choice, score or fixed) for choice in choices]

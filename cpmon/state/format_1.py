@@ -89,6 +89,7 @@ def _pipeline(track: Tree, shared: dict[Any, Array]) -> Tree:
     return {
         **{key: track[key] for key in ("quota", "changes")},
         **track["build"],
+        "legacy": None,
         "calibration_rows": track["calibration"],
         "collecting": track["intake"] is not None,
         "sample": track["sample"]["rows"] and _sample(track["sample"]["rows"], track["intake"], shared),
@@ -124,6 +125,7 @@ def _forecaster(old: Tree) -> Tree:
     return {key: old[key] for key in ("scorers", "guard", "baseline", "since", "few_batches")} | {
         "candidates": [_candidate(each) for each in old["candidates"]],
         "selector": selector,
+        "screen": None,
         "batches": {"runs": old["runs"], "detected": old["witnesses"]},
     }
 

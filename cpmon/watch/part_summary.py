@@ -89,12 +89,13 @@ def _of_pipeline(pipeline: Pipeline, classes: tuple[str, ...]) -> Summary:
 def _of_plugins(forecaster: Forecaster, classes: tuple[str, ...]) -> Summary:
     """Return the regime, the method that makes the sets now, its promise, and what the plugins report."""
     selector, active, details = forecaster.selector, forecaster.active(), reports(forecaster.plugins())
+    alarm = forecaster.alarm()
     shifted = (
         details.get(detector.name, {}).get("shifted_features", {}) for detector in forecaster.detectors()
     )
     return {
-        "regime": selector and Regime(selector.regime).name,
-        "method": active.name,
+        "regime": selector and Regime(Regime.adversarial if alarm else selector.regime).name,
+        "method": forecaster.screen.name if forecaster.screen and alarm else active.name,
         "guarantee": _asked(active.name, lambda: forecaster.promise()._asdict()),
         "calibration_needed": active.shortfall(),
         "few_batches": forecaster.few_batches,

@@ -6,7 +6,8 @@ methods, and `cpmon_methods.tuning` implements them. A method takes only those o
 
 from typing import Any
 
-from cpmon.plugin import Choice, Guarantee, InputError, Options, Policy, Schema
+from cpmon.plugin import Choice, Guarantee, InputError, Options, Policy, Schema, Screen
+from cpmon_regimes.spread import Spread
 
 WINDOW = 1000
 DRIFT = {"window": 4 * WINDOW, "gammas": (0.001, 0.002, 0.004), "patience": 10, "leeway": 2, "coarse": True}
@@ -23,7 +24,7 @@ class AutoOptions(Options):
     covariate_shift: str | None = None
     """By default `weighted`, or `known_acquisition` if `policies` are given."""
     adversarial: str | None = None
-    """By default `lp_robust`, or `rscp` if `delta` is given."""
+    """By default `lp_robust`, or `rscp` if `delta` is given. Naming one also ends the use of `spread`."""
     drift: str = "dtaci"
     # These are handed down to those methods.
     policies: Any = None
@@ -47,6 +48,10 @@ class Auto(Policy):
     def check(cls, options: AutoOptions, alpha: float) -> None:
         if options.sigma is not None and options.delta is None:
             raise InputError("auto: sigma is the noise of rscp, which needs delta too; or write dtaci.sigma")
+
+    @classmethod
+    def screen(cls, options: AutoOptions) -> type[Screen] | None:
+        return None if options.adversarial else Spread
 
     @classmethod
     def choices(cls, options: AutoOptions, alpha: float, schema: Schema) -> list[Choice]:

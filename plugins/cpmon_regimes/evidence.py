@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from cpmon.plugin import Block, Bools, Detector, Floats, Ints, Need, Regime, Schema, Setup
-from cpmon_regimes import explanation, instability
+from cpmon_regimes import explanation, instability, watched
 from cpmon_regimes.watch import Watch
-from cpmon_shared import bins
 
 Changes = list[tuple[int, dict[str, Any]]]
 MODEL_ERROR = 0.2
@@ -29,7 +28,7 @@ class Evidence(Detector):
 
     def __init__(self, setup: Setup, options: Any) -> None:
         super().__init__(setup, options)
-        self._names, self._categorical = bins.inputs_of(setup)
+        self._names, self._categorical = watched.described(setup)
         self.watch = Watch(MODEL_ERROR, falls=True)
         self.noise = instability.Instability(setup) if instability.supplied(setup) else None
         self.latest, self.shown = explanation.calm(), int(Regime.stationary)
@@ -43,13 +42,13 @@ class Evidence(Detector):
         return True
 
     def calibrate(self, block: Block, score: Floats) -> None:
-        inputs = bins.inputs(block.features, block.outputs)
-        self.watch.fit(inputs, self._categorical, score, self._sign(block))
+        inputs, features = watched.values(block), len(self.setup.features)
+        self.watch.fit(inputs, self._categorical, score, self._sign(block), features or None)
         if self.noise:
             self.noise.calibrate(block)
 
     def detect(self, block: Block, score: Floats) -> tuple[Ints, Changes]:
-        found = self.watch.streams.read(bins.inputs(block.features, block.outputs), score, self._sign(block))
+        found = self.watch.streams.read(watched.values(block), score, self._sign(block))
         regime = np.empty(len(score), np.int64)
         changes = [
             (event, explanation.explain(Regime(regime[event]), self.watch, self.setup))
@@ -58,7 +57,7 @@ class Evidence(Detector):
         return self._overlaid(regime, changes, self.noise.detect(block)) if self.noise else (regime, changes)
 
     def report(self) -> dict[str, Any]:
-        moved = explanation.moved_inputs(self.watch)
+        moved = explanation.moved_inputs(self.watch, self.setup)
         return {"shifted_features": {self._names[j]: distance for j, distance in moved.items()}}
 
     def _sign(self, block: Block) -> Floats:

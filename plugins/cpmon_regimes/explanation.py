@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from cpmon.plugin import Floats, Regime, Setup
+from cpmon_regimes import watched
 from cpmon_regimes.streams import INPUTS, SIGN, SIZE, SIZE_EXPECTED
 from cpmon_regimes.verdict import ON_SCORES
 from cpmon_regimes.watch import Watch
@@ -31,11 +32,15 @@ def unstable() -> dict[str, Any]:
     return {"evidence": evidence, "features": []}
 
 
-def moved_inputs(watch: Watch) -> dict[int, float]:
-    """Return the inputs with evidence against them, and the share of their mass that moved, largest first."""
+def moved_inputs(watch: Watch, setup: Setup) -> dict[int, float]:
+    """Return the inputs with evidence against them, and the share of their mass that moved, largest first.
+
+    The model's output is named only if no feature is, since it follows them.
+    """
     distance = abs(_recent(watch) - watch.bets.share)[INPUTS:].sum(axis=1) / 2
     suspect = watch.bets.levels()[INPUTS:] >= (0.5 if watch.verdict.alarms["regime"].any() else np.inf)
     farthest = [j for j in np.argsort(-distance, kind="stable").tolist() if suspect[j]]
+    farthest = [j for j in farthest if j < len(setup.features)] or farthest
     return {j: round(float(distance[j]), 3) for j in farthest[:MOST_FEATURES]}
 
 
@@ -44,11 +49,12 @@ def explain(regime: Regime, watch: Watch, setup: Setup) -> dict[str, Any]:
     if regime == Regime.stationary:
         return calm()
 
-    names, categorical = bins.inputs_of(setup)
-    bets, verdict, recent, moved = watch.bets, watch.verdict, _recent(watch), moved_inputs(watch)
+    names, categorical = watched.described(setup)
+    bets, verdict, recent, moved = watch.bets, watch.verdict, _recent(watch), moved_inputs(watch, setup)
     change, normal, levels = recent - bets.share, bins.normal_scores(bets.share), bets.levels()
     moves = [
-        f"{names[j]} {_input_move(change[INPUTS + j], normal[INPUTS + j], categorical[j])}" for j in moved
+        f"{names[j]} {_input_move(recent[INPUTS + j], bets.share[INPUTS + j], normal[INPUTS + j], categorical[j])}"
+        for j in moved
     ]
     features = [names[j] for j in moved]
 
@@ -90,7 +96,16 @@ def _main_move(change: Floats, normal: Floats) -> int:
     return int(mean < 0) if abs(mean) >= abs(spread) else 2 + int(spread < 0)
 
 
-def _input_move(change: Floats, normal: Floats, categorical: bool) -> str:
-    if abs(change[NULL]) > abs(change).sum() / 4:
-        return "is null more often" if change[NULL] > 0 else "is null less often"
-    return "has another mix of values" if categorical else _INPUT_MOVES[_main_move(change, normal)]
+def _input_move(recent: Floats, share: Floats, normal: Floats, categorical: bool) -> str:
+    """Nulls are judged apart from the values, and each in standard errors, since a few new nulls say much."""
+    nulls = (recent[NULL] - share[NULL]) / np.sqrt(share[NULL] * (1 - share[NULL]))
+    change = recent / max(1 - recent[NULL], 1e-9) - share / (1 - share[NULL])
+    change[NULL] = 0
+    if categorical:
+        move, size = "has another mix of values", abs(change).sum() / 2
+    else:
+        move = _INPUT_MOVES[_main_move(change, normal)]
+        size = max(abs(change @ normal), abs(change @ abs(normal)))
+    if abs(recent[NULL] - share[NULL]) > 0.02 and abs(nulls) > size * np.sqrt(1 - recent[NULL]):
+        return f"is null or infinite {'more' if nulls > 0 else 'less'} often"
+    return move

@@ -38,7 +38,9 @@ class Streams(Stateful):
 
     state = ("edges", "normal", "effects")
 
-    def fit(self, inputs: Array, categorical: Bools, size: Floats, sign: Floats) -> Reference:
+    def fit(
+        self, inputs: Array, categorical: Bools, size: Floats, sign: Floats, explaining: int | None = None
+    ) -> Reference:
         """Learn from the calibration rows."""
         edges = bins.edges_of(inputs, categorical)
         found = bins.binned(edges, inputs)
@@ -49,7 +51,9 @@ class Streams(Stateful):
         outcomes = outcomes.clip(max=bins.NULL)
         self.normal = _exact(bins.normal_scores(bins.shares(plain, bins.totals(outcomes.T))))
         observed = np.take_along_axis(self.normal, outcomes, axis=1)
-        self.effects = _exact(np.array([_additive(found, terms, each) for each in observed]))
+        self.effects = np.zeros((2, len(edges), BINS))
+        for effects, each in zip(self.effects, observed, strict=True):
+            effects[:explaining] = _exact(_additive(found[:, :explaining], terms[:explaining], each))
 
         expected = self.effects[:, np.arange(len(edges)), found].sum(axis=2)
         left = observed - expected
@@ -105,7 +109,8 @@ def _read(edges: Floats, normal: Floats, effects: Floats, inputs: Array, size: F
     found, values = np.empty((len(inputs), len(edges)), np.uint8), np.empty(INPUTS)
     for i in range(len(inputs)):
         expected_size = expected_sign = 0.0
-        for j in range(inputs.shape[1]):
+        # A reference of release 0.1.0 lacks the last inputs.
+        for j in range(len(edges) - INPUTS):
             found[i, INPUTS + j] = place = bin_of(edges, INPUTS + j, inputs[i, j])
             expected_size += effects[SIZE, j, place]
             expected_sign += effects[SIGN, j, place]

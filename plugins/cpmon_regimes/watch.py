@@ -19,9 +19,14 @@ class Watch(Stateful):
     def __init__(self, model_error: float, falls: bool) -> None:
         self.streams, self.bets, self.verdict = Streams(), Bets(model_error, falls), Verdict()
 
-    def fit(self, inputs: Array, categorical: Bools, size: Floats, sign: Floats) -> None:
+    def fit(
+        self, inputs: Array, categorical: Bools, size: Floats, sign: Floats, explaining: int | None = None
+    ) -> None:
+        """Only the first `explaining` inputs may explain an outcome, or by default all."""
         rows = bins.sample(len(inputs))
-        reference = self.streams.fit(read_only(inputs[rows]), categorical, read_only(size[rows]), sign[rows])
+        reference = self.streams.fit(
+            read_only(inputs[rows]), categorical, read_only(size[rows]), sign[rows], explaining
+        )
         self.bets.fit(reference)
         self.verdict.fit(reference)
 

@@ -22,8 +22,11 @@ SMOOTH = 3
 
 def inputs_of(setup: Setup) -> tuple[tuple[str, ...], Bools]:
     """Return the names of the columns of `inputs`, and which of them are categories."""
-    if setup.features:
-        return setup.features, setup.categorical
+    return (setup.features, setup.categorical) if setup.features else outputs_of(setup)
+
+
+def outputs_of(setup: Setup) -> tuple[tuple[str, ...], Bools]:
+    """As `inputs_of`, for the columns that stand for the model's output."""
     if setup.classify:
         return ("the top probability", "the top class"), np.array([False, True])
     return ("the prediction",), np.array([False])

@@ -53,7 +53,9 @@ def test_a_change_is_found_soon(kind, rows):
 @pytest.mark.parametrize("delay", [0, 500])
 @pytest.mark.parametrize("kind", ["two inputs move", "labels lean", "15% are attacked"])
 def test_it_returns_to_stationary_once_the_change_is_over(kind, delay):
-    (_, regime), (row, last) = story(make(kind, rows=6000, end=4000), label_delay=delay)
+    *early, (_, regime), (row, last) = story(make(kind, rows=6000, end=4000), label_delay=delay)
+    # An attack on the outputs shows in them before its labels come.
+    assert [name for _, name in early] in ([], ["covariate_shift"] * ("attacked" in kind))
     assert (regime, last) == (REGIME_OF[kind], "stationary")
     assert 3000 < row < 3400 + delay
 
@@ -108,8 +110,8 @@ def test_small_and_large_calibration_sets_find_drift(warmup):
         ([3.0], [2.0], "x_b is lower"),
         ([3.0], [4.0], "x_b is higher"),
         ([0.0, 0.0, 1.0], [0.0, 1.0, 1.0, 1.0], "x_b is higher"),
-        ([1.0, 2.0], [1.0, None], "x_b is null more often"),
-        ([1.0, None, None], [1.0], "x_b is null less often"),
+        ([1.0, 2.0], [1.0, None], "x_b is null or infinite more often"),
+        ([1.0, None, None], [1.0], "x_b is null or infinite less often"),
         (range(100), [50], "x_b is less spread out"),
         (["red", "blue"], ["red", "blue", "green"], "x_b has another mix of values"),
         ([f"shop {k}" for k in range(500)], ["shop 7", "shop 8"], "x_b has another mix of values"),

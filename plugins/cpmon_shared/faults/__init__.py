@@ -3,7 +3,7 @@
 The observer `data` and the sets of `auto` both rest on it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -20,12 +20,10 @@ WIDE = 16
 """A list with this many parts is one input."""
 OWN_REFERENCE = 500
 """Without calibration rows, so many live ones are the reference."""
+_FEWEST_ROWS = 100
 
 
 class Fault(NamedTuple):
-    input: int
-    name: str | None
-    """None stands for the model's output."""
     words: str
     """What it was and is, as a sentence without its subject."""
     time: float
@@ -58,41 +56,39 @@ class Inspector(Stateful):
         self.early: list[Array] = []
         """The features and outputs of the first rows, while there is no reference."""
 
-    def learn(self, features: Array, outputs: Floats, categorical: Sequence[bool] | Bools) -> None:
-        """Take reference rows. A fault that they show too is none from now on."""
+    def calibrate(self, block: Block, categorical: Sequence[bool] | Bools) -> None:
+        if len(block) >= _FEWEST_ROWS:
+            self._learn(block.features, block.outputs, categorical)
+
+    def advance(self, block: Block, start: int, broken: Bools, categorical: Sequence[bool] | Bools) -> int:
+        """Mark the broken predictions from `start` on. Returns the one at which a fault opened or ended, if any.
+
+        Otherwise it returns the number of events.
+        """
         if not len(self.columns):
-            self._lay_out(outputs.shape[1], categorical)
-        rows, self.early = bins.sample(len(features)), []
-        features, outputs = read_only(features[rows]), read_only(outputs[rows])
-        for column, accounts in zip(self.columns, self.accounts, strict=True):
-            values = scanning.values_of(column["first"], column["width"], features, outputs)
-            reference.learn(column, accounts, self.known, values)
-            for kind in np.flatnonzero(accounts["open"]).tolist():
-                if _is_usual(column, accounts[kind], kind, values):
-                    accounts["open"][kind], accounts["score"][kind], column["run"] = False, 0, 1
-
-    def run(self, block: Block, broken: Bools, categorical: Sequence[bool] | Bools) -> Iterator[int]:
-        """Mark the broken predictions. This pauses after each one at which a fault opens or ends."""
-        event = -1 if len(self.columns) else self._gather(block, categorical)
+            start = self._gather(block, categorical) + 1
         own = self.clock, self.columns, self.accounts, self.known
-        rows = block.is_label, block.features, block.outputs, block.tags
-        while len(self.columns) and (event := scanning.inspect(*own, *rows, event + 1, broken)) < len(block):
-            yield event
+        return scanning.inspect(
+            *own, block.is_label, block.features, block.outputs, block.tags, start, broken
+        )
 
-    def faults(self) -> list[Fault]:
-        """Return the open faults, one for each input, with the output's last."""
-        found = []
-        for j in np.flatnonzero(self.accounts["open"].any(axis=1)).tolist():
-            column, accounts = self.columns[j], self.accounts[j]
-            kinds = np.flatnonzero(accounts["open"])
-            kind, first = (
-                kinds[(accounts["quiet"][kinds] > 0).argmin()],
-                kinds[accounts["began"][kinds].argmin()],
-            )
-            name = self._inputs[j][0] if column["width"] else None
-            since = float(accounts["time"][first]), int(accounts["position"][first])
-            found.append(Fault(j, name, words.describe(column, accounts[kind], kind), *since))
-        return found
+    def broken(self) -> list[int]:
+        """Return the inputs that have an open fault. The output is the last."""
+        return list(np.flatnonzero(self.accounts["open"].any(axis=1)).tolist())
+
+    def name(self, j: int) -> str | None:
+        """None stands for the model's output."""
+        return self._inputs[j][0] if j < len(self._inputs) else None
+
+    def fault(self, j: int) -> Fault:
+        """Return an input's open fault, or else the one that has just ended."""
+        accounts = self.accounts[j]
+        kinds = np.flatnonzero(
+            accounts["open"] if accounts["open"].any() else accounts["ended"] == accounts["ended"].max()
+        )
+        kind, first = kinds[(accounts["quiet"][kinds] > 0).argmin()], kinds[accounts["began"][kinds].argmin()]
+        said = words.describe(self.columns[j], accounts[kind], kind)
+        return Fault(said, float(accounts["time"][first]), int(accounts["position"][first]))
 
     def look_swapped(self, first: int, second: int) -> bool:
         """Whether the odd values of each of two inputs lie where the other's used to."""
@@ -106,6 +102,19 @@ class Inspector(Stateful):
                 return False
         return True
 
+    def _learn(self, features: Array, outputs: Floats, categorical: Sequence[bool] | Bools) -> None:
+        """Take reference rows. A fault that they show too is none from now on."""
+        if not len(self.columns):
+            self._lay_out(outputs.shape[1], categorical)
+        rows, self.early = bins.sample(len(features)), []
+        features, outputs = read_only(features[rows]), read_only(outputs[rows])
+        for column, accounts in zip(self.columns, self.accounts, strict=True):
+            values = scanning.values_of(column["first"], column["width"], features, outputs)
+            reference.learn(column, accounts, self.known, values)
+            for kind in np.flatnonzero(accounts["open"]).tolist():
+                if _is_usual(column, accounts[kind], kind, values):
+                    accounts["open"][kind], accounts["score"][kind], column["run"] = False, 0, 1
+
     def _gather(self, block: Block, categorical: Sequence[bool] | Bools) -> int:
         """Keep predictions until they make a reference. Returns the last event that went into it."""
         rows = np.flatnonzero(~block.is_label)[: OWN_REFERENCE - (len(self.early[0]) if self.early else 0)]
@@ -115,7 +124,7 @@ class Inspector(Stateful):
         features, outputs = self.early = [read_only(each) for each in fresh]
         if len(features) < OWN_REFERENCE:
             return len(block)
-        self.learn(features, outputs, categorical)
+        self._learn(features, outputs, categorical)
         self.columns["changes"] = self.columns["reference_changes"]
         return int(rows[-1])
 
@@ -138,8 +147,9 @@ def _is_usual(column: Any, account: Any, kind: int, values: Floats) -> bool:
     if kind == NULL:
         return bool(share <= tolerated(kind, float(account["usual"])))
     if kind == STUCK:
-        return bool(np.mean(values == account["value"]) > 0.5 and column["rest"] == account["value"]) and (
-            column["longest"] > len(values) / 2
+        return bool(
+            np.isclose(values, account["value"], rtol=1e-6, atol=0).mean() > 0.5
+            and column["longest"] > len(values) / 2
         )
     values = values.astype(np.float32)
     if column["bits"] >= 0:

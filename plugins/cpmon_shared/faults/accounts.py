@@ -93,4 +93,4 @@ def follow(account: Any, odd: bool, value: float, clock: Any) -> None:
     account["quiet"] += 1
     times = 4 ** (account["spells"] - 1)
     if account["quiet"] >= times * _HOLD_ROWS or clock["time"] - account["repaired"] >= times * _HOLD_SECONDS:
-        account["open"], account["score"] = False, 0.0
+        account["open"], account["score"], account["ended"] = False, 0.0, clock["rows"]

@@ -7,6 +7,8 @@ NULL, SENTINEL, STUCK, UNKNOWN, FAR, TINY, PILED = KINDS = tuple(range(7))
 
 PROVEN = 30
 """An input must have changed this often before it can be called stuck."""
+TICK = 256
+"""Every so many rows, ranges and usual shares move back towards the reference, and rare new categories become known."""
 WORDS = 128
 """Known categories are bits in so many words. Where there are too many for them, all values come to look known."""
 
@@ -16,6 +18,7 @@ COLUMN = np.dtype(
         ("high", "f8"),
         ("small", "f8"),  # a magnitude far below those of its sound values
         ("last", "f8"),
+        ("mark", "f8"),  # a recent value, which should not come again soon if nearly all differ
         ("changes", "i8"),  # how often a live value differed from the one before
         ("run", "i4"),  # how many rows have had the last value
         ("busy", "?"),  # whether any account holds evidence
@@ -54,6 +57,7 @@ ACCOUNT = np.dtype(
         ("reference", "f4"),  # and in the reference
         ("quiet", "i4"),  # rows since it was found to be repaired
         ("repaired", "f8"),  # and the time of that
+        ("ended", "i8"),  # how many rows had been inspected when it last ended
         ("spells", "i2"),  # how often it has been open
         ("open", "?"),
     ],

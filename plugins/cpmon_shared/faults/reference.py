@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from cpmon.plugin import Array, Floats
-from cpmon_shared.faults.records import FAR, NULL, PROVEN, TINY, UNKNOWN, WORDS
+from cpmon_shared.faults.records import FAR, NULL, PROVEN, TICK, TINY, UNKNOWN, WORDS
 
 _DISTINCT = 0.8
 _TINY_FACTOR = 4
@@ -29,7 +29,9 @@ def learn(column: Any, accounts: Array, known: Array, values: Floats) -> None:
         if column["bits"] >= 0:
             places = np.abs(np.fmod(values, 64 * WORDS)).astype(np.uint64)
             np.bitwise_or.at(known[column["bits"], 0], places // 64, np.uint64(1) << places % 64)
-            shares[UNKNOWN] = np.count_nonzero(counts == 1) / len(values)
+            cut = max(len(values) - TICK, len(values) * 3 // 4)
+            lately = np.isin(values[cut:], values[:cut], invert=True).mean() if len(values) > PROVEN else 0
+            shares[UNKNOWN] = max(np.count_nonzero(counts == 1) / len(values), lately)
         else:
             shares[FAR], shares[TINY] = _learn_range(column, ordered)
     accounts["reference"], accounts["usual"] = shares, np.maximum(accounts["usual"], shares)

@@ -6,10 +6,9 @@ import numpy as np
 
 from cpmon.plugin import Array, Bools, Floats, kernel, scan
 from cpmon_shared.faults.accounts import HORIZON, LASTING, begin, declare, follow, suspect
-from cpmon_shared.faults.records import FAR, NULL, PILED, PROVEN, SENTINEL, STUCK, TINY, UNKNOWN, WORDS
+from cpmon_shared.faults.records import FAR, NULL, PILED, PROVEN, SENTINEL, STUCK, TICK, TINY, UNKNOWN, WORDS
 
-_TICK = 256
-"""Every so many rows, ranges and usual shares move back towards the reference, and rare new categories become known."""
+_MARKED = 31
 _SHORTEST_RUN = 64
 """A shorter run is a burst, such as of retries, unless it lasts."""
 _FEW_CHANGES, _MANY_CHANGES = 8, 100
@@ -187,11 +186,13 @@ def _relax(columns: Array, accounts: Array, known: Array) -> None:
         for kind in range(accounts.shape[1]):
             account = accounts[j, kind]
             if not account["open"]:
-                account["usual"] = max(account["usual"] * (1 - _TICK / HORIZON), account["reference"])
-        if column["bits"] >= 0 and not accounts[j, UNKNOWN]["open"] and accounts[j, UNKNOWN]["score"] < 0.5:
+                account["usual"] = max(account["usual"] * (1 - TICK / HORIZON), account["reference"])
+        # Where new categories come all the time, only a flood of them is held back.
+        new = accounts[j, UNKNOWN]
+        if column["bits"] >= 0 and not new["open"] and new["score"] < 0.5 + 200 * new["usual"]:
             for word in range(WORDS):
                 known[column["bits"], 0, word] |= known[column["bits"], 1, word]
-        elif column["bits"] >= 0 and accounts[j, UNKNOWN]["open"]:
+        elif column["bits"] >= 0 and new["open"]:
             for word in range(WORDS):
                 known[column["bits"], 1, word] = 0
 
@@ -220,7 +221,8 @@ def inspect(
             column = columns[j]
             value = _value(column["first"], column["width"], features, outputs, i)
             plain = (column["low"] <= value) & (value <= column["high"]) & (abs(value) >= column["small"])
-            if plain & (value != column["last"]) & (column["run"] == 1) & (not column["busy"]):
+            fresh = (value != column["last"]) & (value != column["mark"])
+            if plain & fresh & (column["run"] == 1) & (not column["busy"]):
                 column["last"] = value
                 column["changes"] += 1
                 continue
@@ -234,14 +236,17 @@ def inspect(
                 column["null_run"], piled = 0, accounts[j, PILED]
                 found = -1 if plain else _odd_kind(column, accounts, j, known, value)
                 _count_run(column, accounts[j, STUCK], value, clock, time, position)
-                if column["run"] == 2 and column["distinct"] and not (piled["open"] or piled["score"] > 0):
+                again = column["run"] == 2 or (column["run"] == 1 and value == column["mark"])
+                if again and column["distinct"] and not (piled["open"] or piled["score"] > 0):
                     piled["value"], column["busy"] = value, True
-                    suspect(piled, PILED, True, 1.0, value, clock)
+                    suspect(piled, PILED, column["run"] == 2, 1.0, value, clock)
             if found >= 0 or column["busy"] or accounts[j, STUCK]["open"]:
                 broken[i] |= _weigh(column, accounts, j, found, value, clock)
                 turned |= _open_kinds(accounts, j) != before
         clock["rows"] += 1
-        if clock["rows"] % _TICK == 0:
+        for j in range(len(columns) if clock["rows"] % _MARKED == 0 else 0):
+            columns[j]["mark"] = columns[j]["last"] if columns[j]["distinct"] else np.nan
+        if clock["rows"] % TICK == 0:
             _relax(columns, accounts, known)
         if turned:
             return i
