@@ -152,8 +152,9 @@ def test_every_metric_passes_promtool_and_is_in_the_manual(require):
     runtime_of(monitor).clock = 0.0
     monitor.calibrate(rows[:1000])
     monitor.predict(rows[1000:].with_columns(p_a=pl.when(pl.col("id") != "r2000").then("p_a")))
-    text = page(monitor, replayed({"kind": "data", "since": START}).monitor, batch=True)
-    names = [*metrics.HELP, *(gauge["name"] for gauge in monitor.status()["gauges"])]
+    monitors = monitor, replayed({"kind": "data", "since": START}).monitor
+    text = page(*monitors, batch=True)
+    names = [*metrics.HELP, *(gauge["name"] for each in monitors for gauge in each.status()["gauges"])]
     assert {key[0] for key in samples(text)} | {VERIFIED} == {f"cpmon_{name}" for name in names}
     done = subprocess.run(["promtool", "check", "metrics"], input=text, text=True, capture_output=True)
     assert (done.returncode, done.stderr) == (0, "")

@@ -81,7 +81,7 @@ def show(result: Replay, as_json: bool) -> None:
     for warning in summary.get("warnings", ()):
         console.print(text(warning, "bold red"))
 
-    findings = explanation.findings(summary) | incidents.verified(summary)
+    findings = explanation.findings(summary) | incidents.verified(summary) | explanation.performance(summary)
     said = " ".join([headline, *findings.values()])
     tables = [_findings(findings), _incidents(summary, said), _methods(summary), _parts(summary)]
     tables += [_slices(summary, "classes"), _slices(summary, "segments")]

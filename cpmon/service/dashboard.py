@@ -164,6 +164,22 @@ def _panels() -> list[Json]:
             (f"{_rate('set_size')} / {finite}", by_method),
             min=0,
         ),
+        _lines(
+            "Estimated coverage",
+            "What the served sets are expected to cover on the latest predictions, before their labels come.",
+            *((f"cpmon_estimate_{key}", f"{_WHO} {key}") for key in ("coverage", "low", "high")),
+            unit="percentunit",
+            max=1,
+        ),
+        _lines(
+            "Model performance",
+            "The model's mean absolute error, or for classes its accuracy.",
+            ("cpmon_performance_mae or cpmon_performance_accuracy", f"{_WHO} recent"),
+            (
+                "cpmon_performance_calibration_mae or cpmon_performance_calibration_accuracy",
+                f"{_WHO} at calibration",
+            ),
+        ),
         _timeline("Regime", "What the evidence says of the traffic.", "cpmon_regime", "{{regime}}"),
         _timeline("Active method", "The method that makes the sets.", "cpmon_active_method", "{{method}}"),
         _bars(

@@ -11,6 +11,8 @@ from cpmon.watch.incidents import KINDS
 Summary = Mapping[str, Any]
 
 __all__ = ["Summary", "number", "percent"]
+_FIGURES = {"mae": "mean absolute error", "bias": "bias"}
+_FIGURES |= {"accuracy": "accuracy", "precision": "precision", "recall": "recall", "auc": "AUC"}
 _LARGE_BATCH = 2000
 _NEAR = 1.5
 """Coverage is said to hold if its interval rules out this multiple of alpha's odds of a miss."""
@@ -132,6 +134,21 @@ def findings(summary: Summary) -> dict[str, str]:
     if recent["start"] and recent["start"] == recent["end"] and recent["labelled"] >= _LARGE_BATCH:
         steps += " All these rows have one timestamp, so they count as one batch. If it means nothing, leave it out."
     return changed | {"What to do": steps.strip() or "Nothing."}
+
+
+def performance(summary: Summary) -> dict[str, str]:
+    """Return the model's ordinary figures under a heading, if it has recent labels."""
+    if not (found := summary.get("performance")) or not found["labelled"]:
+        return {}
+    words = []
+    for key, name in _FIGURES.items():
+        show = number if key in ("mae", "bias") else percent
+        if found.get(key) is not None:
+            start = found["calibration"][key]
+            words.append(
+                f"{name} {show(found[key])}" + f" ({show(start)} at calibration)" * (start is not None)
+            )
+    return {"The model": f"{prose.capital(', '.join(words))}."} if words else {}
 
 
 def _leading_incident(summary: Summary) -> Summary | None:

@@ -20,9 +20,9 @@ DOUBT = 0.1
 """With this much of the evidence that an alarm takes, the verdict is no longer `ok`."""
 RECOVERY = 0.02
 """The stake on a recovery, spread over all labels since the failure began."""
-_STILL_FAILING, _HOLDING = (1.15, 2.0), 1.05
-"""Recovery is tested against the failure's own odds, within these multiples of the tolerated ones. It must also come
-within the last multiple."""
+_STILL_FAILING, _HOLDING = (1.15, 2.0), 1.25
+"""Recovery is tested against the failure's own odds, within these multiples of the tolerated ones. It must also go
+three quarters of the way back, and come within the last multiple."""
 _DATED = 60.0
 """With so many nats of evidence, the start of a failure is revised no more. It would follow a worsening."""
 SURE = 2.326
@@ -258,7 +258,8 @@ def _health(stretch: Stretch, past: Past, failing: float, null: float, borrowed:
     """
     labels, misses, tolerated = stretch.labels, stretch.misses, stretch.tolerated / stretch.labels
     tolerated = null or tolerated
-    if not misses <= labels * with_odds(tolerated, _HOLDING):
+    odds = max(failing / (1 - failing) / (tolerated / (1 - tolerated)), 1.0)
+    if not misses <= labels * with_odds(tolerated, min(odds**0.25, _HOLDING)):
         return -np.inf
     least, most = with_odds(tolerated, _STILL_FAILING[0]), with_odds(tolerated, _STILL_FAILING[1])
     return discounted(

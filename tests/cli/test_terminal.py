@@ -15,7 +15,7 @@ def test_many_alarms_are_a_count_and_a_strip(cli, monkeypatch):
     pl.DataFrame({"lower": 0, "upper": 1, "label": 2 * misses}).write_parquet("log.parquet")
     lines = cli("replay", "log.parquet").out.splitlines()
     figures, strip = (line.split() for line in lines if line.startswith("logged"))
-    assert 50 <= int(figures[-2]) <= 61
+    assert 40 <= int(figures[-2]) <= 61
     assert figures[-1] == "failing"
     assert strip[1][:30].count("+") >= 25
     assert strip[1][30:] == "." * 20 + "#" * 10

@@ -176,9 +176,7 @@ def test_every_query_of_the_dashboard_returns_numbers(stack, command):
         for target in panel["targets"]:
             query = target["expr"].replace("$monitor", "|".join(monitors)).replace("$__rate_interval", "1m")
             values = [float(series["value"][1]) for series in stack.ask("query", query=query)["result"]]
-            assert values or (
-                "verified_until" in query and "verified_until" not in stack.service.summary("healthy")
-            ), query
+            assert values, query
             assert np.isfinite(values).all(), query
 
 
