@@ -7,6 +7,7 @@ from scipy.special import expit
 
 import cpmon
 from cpmon.plugin import Observer, hookimpl
+from cpmon.report import incidents
 
 START, STEP = 1_700_006_400.0, 300.0
 
@@ -65,6 +66,7 @@ def test_harder_inputs_are_estimated_and_dated_without_labels(classify):
     assert (summary["verdict"], incident["kind"], incident["closed"]) == ("at_risk", "estimate", None)
     assert abs(incident["since_row"] - 1000) < 60
     assert "cannot see a change in the outcomes alone" in incident["what"]
+    assert "on the latest predictions" in incidents.verified(summary)["Estimate"]
     gauges = {each["name"]: each["value"] for each in summary["gauges"]}
     assert [gauges[f"estimate_{key}"] for key in ("coverage", "low", "high")] == [*estimate.values()][:3]
 
@@ -187,3 +189,25 @@ def test_groups_and_versions_share_one_estimate():
     assert not status(monitor)["incidents"]
     monitor.record(keyed(rows(1000, 1000, shift=1)).drop("label").with_columns(model_version=pl.lit("b")))
     assert len(estimates(status(monitor))) == 1
+
+
+def test_one_group_that_falls_short_is_named():
+    monitor = cpmon.Monitor(method="split", by="shop")
+    monitor.calibrate(rows(4000, -4000).with_columns(shop=pl.col("id") % 4))
+    easy, hard = (rows(2000, shift=shift).with_columns(shop=pl.col("id") % 4) for shift in (0, 1.2))
+    monitor.record(
+        pl.concat([easy.filter(pl.col("shop") != 2), hard.filter(shop=2)]).sort("id").drop("label")
+    )
+    summary = status(monitor)
+    assert [each["where"] for each in summary["incidents"]] == [[{"column": "shop", "values": ["2"]}]]
+    assert [part["group"] for part in summary["parts"] if part["verdict"] == "at_risk"] == ["2"]
+    monitor.record(rows(2000, 2000).with_columns(shop=pl.col("id") % 4).drop("label"))
+    assert estimates(status(monitor))[0]["closed"]
+
+
+def test_the_calibration_still_speaks_once_pinned_sets_are_served():
+    monitor = calibrated()
+    monitor.record(rows(200).drop("label"))
+    status(monitor)
+    monitor.predict(rows(800, 200, shift=1).drop("label"))
+    assert "the sets of split" in estimates(status(monitor))[0]["what"]

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from cpmon.plugin import prose
 from cpmon.watch.explanation import Summary, number
 from cpmon.watch.incidents import KINDS, NO_TIME
 
@@ -31,9 +32,15 @@ def entries(summary: Summary) -> list[Entry]:
 
 
 def verified(summary: Summary) -> dict[str, str]:
-    """Return where the verdict's evidence ends, under its heading, if that is known."""
-    until = summary.get("verified_until")
-    return {"Verified until": f"{moment(until)}, in prediction time."} if until else {}
+    """Return where the verdict's evidence ends, and the estimate that goes beyond it, under their headings."""
+    until, estimate = summary.get("verified_until"), summary.get("estimate")
+    found = {"Verified until": f"{moment(until)}, in prediction time."} if until else {}
+    if estimate and summary["pending"]:
+        figures = prose.coverage(estimate["coverage"], estimate["low"], estimate["high"])
+        found["Estimate"] = (
+            f"{figures} on the latest predictions. It cannot see a change in the outcomes alone."
+        )
+    return found
 
 
 def moment(time: str | float) -> str:

@@ -28,6 +28,8 @@ class DensityRatio(Stateful):
     """The bins of the window's rows, the counts of live rows, and the effects that were last fitted."""
 
     state = ("edges", "terms", "window", "entered", "fitted", "live", "fresh", "effects", "cap")
+    taken = 0
+    """How many live rows `catch_up` has just taken in."""
 
     def fit(self, inputs: Array, categorical: Bools, capacity: int | None) -> None:
         """Start from the calibration rows. With a capacity, labelled rows slide through a window."""
@@ -54,6 +56,7 @@ class DensityRatio(Stateful):
         """Take in the live rows since the last refit, if there are enough of them for another."""
         if self.fresh[0].sum() < max(FEWEST_ROWS, min(self.entered[0], self.window.shape[1]) / 64):
             return False
+        self.taken = int(self.fresh[0].sum())
         changed = _differ(self.terms, self.fresh, self.live, bins.hurdles(len(self.edges)) + 4)
         self.live = self.fresh + self.live * (0.0 if changed else FADING)
         self.fresh = np.zeros_like(self.fresh)

@@ -10,6 +10,7 @@ import pydantic
 from cpmon.plugin import (
     Array,
     Block,
+    Bools,
     Floats,
     Guarantee,
     InputError,
@@ -111,8 +112,7 @@ class Weighted(Method):
         if self.estimate is None:
             weights = self._supplied(block)[-len(weights) :]
         else:
-            inputs = bins.inputs(block.features, block.outputs)
-            self.estimate.fit(inputs, bins.inputs_of(self.setup)[1], window)
+            self.estimate.fit(self.inputs(block), self.categorical(), window)
             if not self._learns:
                 self.estimate.aim(self._target())
                 weights = self.refit(self.estimate)
@@ -128,7 +128,7 @@ class Weighted(Method):
             return Weights(self._supplied(block), calibration)
         if refits.due(block) and self.estimate.catch_up():
             calibration = self.refit(self.estimate)
-        inputs, slides = bins.inputs(block.features, block.outputs), self.setup.window is not None
+        inputs, slides = self.inputs(block), self.setup.window is not None
         return Weights(self.estimate.weigh(inputs, block.is_label, slides, self._learns), calibration)
 
     def promise(self) -> Guarantee:
@@ -142,6 +142,13 @@ class Weighted(Method):
 
     def report(self) -> dict[str, Any]:
         return {"effective_size": self.effective_size}
+
+    def inputs(self, block: Block) -> Array:
+        """Return the columns that the ratio is estimated on."""
+        return bins.inputs(block.features, block.outputs)
+
+    def categorical(self) -> Bools:
+        return bins.inputs_of(self.setup)[1]
 
     def refit(self, estimate: DensityRatio) -> Floats:
         """Estimate the ratio anew, and return the window's weights."""

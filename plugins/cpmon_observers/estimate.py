@@ -12,7 +12,6 @@ from cpmon.plugin import (
     OWN,
     SERVED_ALREADY,
     Calibration,
-    Floats,
     Ints,
     Issued,
     Observer,
@@ -26,16 +25,19 @@ from cpmon.plugin import (
 from cpmon_observers import samples
 from cpmon_observers.evidence import with_odds
 from cpmon_observers.outlook import FEWEST, Outlook, Risks
-from cpmon_observers.samples import EPOCH, FACTS, METHOD, MISSED, PART, POSITION, SIZE, STAMP, TIME
+from cpmon_observers.samples import EPOCH, FACTS, KIND, MISSED, PART, POSITION, SIZE, STAMP, TIME
 
 _PART = np.dtype([("epoch", "i8"), ("since", "i8"), ("method", "i1")])
 """A checksum of the part's calibration rows, the first row that they hold for, and whose sets it serves."""
-_SHORT, _RECOVERED = 1.45, 1.25
+_SHORT, _RECOVERED = 1.55, 1.25
 """The odds of a miss, as multiples of alpha's, at which an incident opens and closes."""
 _CLEAR = 4.0
 """The standard errors by which the predictions must be riskier than the labelled rows."""
 _GROUP_ROWS = 2000
 """Groups that are calibrated one after another share the sample: after so many rows, each adds fewer."""
+_BLAMED = 1000
+"""The latest predictions in which the group that has moved most is sought."""
+_ADVICE = "Find out why the inputs have moved. If they stay so, get some of these rows labelled, and calibrate on them."
 _LIMIT = "This is an estimate from the inputs and outputs: it cannot see a change in the outcomes alone."
 
 
@@ -46,7 +48,7 @@ class Estimate(Observer):
     """
 
     name = "estimate"
-    state = {"risks": "risks", "parts": "parts", "case": "case"}
+    state = {"risks": "risks", "parts": "parts", "groups": "groups", "case": "case"}
     summary_keys = ("estimate",)
     gauges = {
         "coverage": "What the served sets are expected to cover on the latest predictions, labelled or not.",
@@ -58,26 +60,32 @@ class Estimate(Observer):
         super().__init__(setup, options)
         self.risks = Risks(samples.width_of(len(setup.features), len(setup.classes) > 1))
         self.parts = np.zeros(0, _PART)
-        self.case: dict[str, Any] = {"incident": None, "method": BASELINE, "unexplained": 0, "offered": 0}
-        """The open incident; whose sets are served; the kept predictions since any incident last accounted for
-        them; and the calibration rows since the last look."""
+        self.groups: list[str | None] = []
+        """The group of each part."""
+        self.case: dict[str, Any] = {"incident": None, "group": None, "since": ""}
+        """The open incident, with its group and its start in words; whose sets are served; the kept predictions since
+        an incident last accounted for them; and the calibration rows since the last look."""
+        self.case |= {"method": BASELINE, "unexplained": 0, "offered": 0}
         config = setup.monitor.config
         self._learns = config.method == "auto" or config.score == "learned"
 
     @hookimpl
     def restart(self, part: int, calibration: Calibration) -> None:
         self.parts, rows, missed = grown(self.parts, part + 1), calibration.rows, calibration.missed
+        self.groups += [None] * (part + 1 - len(self.groups))
+        self.groups[part] = calibration.group
         if rows is None or missed is None:
             return
         epoch, risks = 1 + (zlib.crc32(rows.label.tobytes() + missed.tobytes()) >> 8), self.risks
         is_new = epoch not in self.parts["epoch"]
         self.parts["epoch"][part], self.parts["since"][part] = epoch, calibration.since
-        if is_new and self._frozen(method := self._serve([part])):
+        self._serve([part])
+        if is_new and self._kind() == BASELINE:
             self.case["offered"] += len(rows)
             room = risks.labelled.most if calibration.group is None else _GROUP_ROWS
             kept = samples.evenly(len(rows), room / self.case["offered"])
             facts = np.zeros((len(kept), FACTS))
-            facts[:, EPOCH], facts[:, METHOD], facts[:, MISSED] = epoch, method, missed[kept]
+            facts[:, EPOCH], facts[:, KIND], facts[:, MISSED] = epoch, BASELINE, missed[kept]
             risks.add(risks.labelled, samples.inputs_of(rows, kept, np.zeros(len(kept))), facts)
             risks.pace["unfitted"] += len(kept)
 
@@ -95,7 +103,7 @@ class Estimate(Observer):
             if len(kept):
                 self._keep(issued, kept, method)
             if due == samples.FIT:
-                risks.fit(method)
+                risks.fit(self._kind())
             elif due == samples.LOOK:
                 risks.end_stretch()
                 self.case["offered"] = 0
@@ -106,10 +114,10 @@ class Estimate(Observer):
         self._judge(math.nan)
 
     def report(self) -> dict[str, Any]:
-        method, alpha = self.case["method"], self.setup.alpha
-        if outlook := self.risks.outlook(method, self._frozen(method)):
+        alpha = self.setup.alpha
+        if outlook := self.risks.outlook(self._kind()):
             rows, missed, (least, most) = outlook.rows, outlook.missed, outlook.bounds()
-        elif method == OWN and self._learns and len(self.risks.predicted):
+        elif self._kind() == OWN and len(self.risks.predicted):
             # Sets that learn have no labels of their own yet, so their aim is all that is known.
             rows, missed, least, most = len(self.risks.predicted), alpha, alpha / 2, with_odds(alpha, 3)
         else:
@@ -119,9 +127,9 @@ class Estimate(Observer):
         figures = {"coverage": 1 - missed, "low": low, "high": 1 - least}
         return figures | {"estimate": figures | {"rows": rows}}
 
-    def _frozen(self, method: int) -> bool:
-        """Whether these sets are the baseline's but for their threshold, so that calibration rows speak for them."""
-        return method == BASELINE or (method == OWN and not self._learns)
+    def _kind(self) -> int:
+        """Return the served method. Sets that differ from the baseline's by their threshold alone count as those."""
+        return BASELINE if self.case["method"] == OWN and not self._learns else int(self.case["method"])
 
     def _serve(self, parts: list[int]) -> int:
         """Note whose sets these parts serve, and return the method that the monitor's verdict follows."""
@@ -133,12 +141,12 @@ class Estimate(Observer):
         return method
 
     def _keep(self, issued: Issued, kept: Ints, method: int) -> None:
-        block, risks, facts = issued.block, self.risks, np.empty((len(kept), FACTS))
+        block, risks, kind, facts = issued.block, self.risks, self._kind(), np.empty((len(kept), FACTS))
         sizes = issued.size[kept].clip(1e-30, 1e30) + 0.5 * self.setup.classify
-        size = np.log(sizes[:, method] / (sizes[:, BASELINE] if self._frozen(method) else 1.0))
+        size = np.log(sizes[:, method] / (sizes[:, BASELINE] if kind == BASELINE else 1.0))
         part = issued.part[kept]
         facts[:, SIZE], facts[:, TIME], facts[:, POSITION] = size, issued.time[kept], issued.position[kept]
-        facts[:, PART], facts[:, METHOD], facts[:, MISSED] = part, method, issued.missed[kept, method]
+        facts[:, PART], facts[:, KIND], facts[:, MISSED] = part, kind, issued.missed[kept, method]
         facts[:, EPOCH] = np.where(
             block.row[kept] >= self.parts["since"][part], self.parts["epoch"][part], -1
         )
@@ -149,56 +157,81 @@ class Estimate(Observer):
         self.case["unexplained"] += len(kept) - int(is_label.sum())
 
     def _judge(self, time: float) -> None:
-        case, incidents, alpha = self.case, self.setup.incidents, self.setup.alpha
-        id, method, parts = case["incident"], case["method"], self._latest_parts()
+        case, incidents = self.case, self.setup.incidents
+        id, group = case["incident"], case["group"]
+        parts = self._latest_parts(group)
         if incidents.find("data", "data", parts):
             self._close(time, "See the incident on the broken input, which explains it.")
         elif not id and incidents.find("coverage", "alarms", parts):
             case["unexplained"] = 0
         elif case["unexplained"] >= FEWEST:
-            outlook = self.risks.outlook(method, self._frozen(method), case["unexplained"])
-            if id and (outlook is None or outlook.missed < with_odds(alpha, _RECOVERED)):
+            outlook = self._outlook(group)
+            if id and (outlook is None or outlook.missed < with_odds(self.setup.alpha, _RECOVERED)):
                 self._close(time, "Nothing is urgent, since it is over.")
-            elif id:
-                incidents.revise(id, parts=parts)
-            elif outlook and self._falls_short(outlook):
-                case["incident"] = incidents.open(
-                    "estimate", at=time, topic=self.name, parts=parts, **self._details(outlook)
-                )
+            elif id and outlook:
+                incidents.revise(id, parts=parts, what=self._what(outlook))
+            elif outlook:
+                self._open(outlook, time)
 
-    def _latest_parts(self) -> list[int]:
-        return np.flatnonzero(np.bincount(self.risks.predicted.facts[:, PART].astype(np.int64))).tolist()
+    def _outlook(self, group: str | None) -> Outlook | None:
+        parts = None if group is None else np.isin(np.arange(len(self.parts)), self._latest_parts(group))
+        return self.risks.outlook(self._kind(), self.case["unexplained"], parts)
 
-    def _falls_short(self, outlook: Outlook) -> bool:
+    def _latest_parts(self, group: str | None) -> list[int]:
+        parts = np.flatnonzero(np.bincount(self.risks.predicted.facts[:, PART].astype(np.int64)))
+        return [part for part in parts.tolist() if group is None or self._group_of(part) == group]
+
+    def _group_of(self, part: int) -> str | None:
+        """A part that release 0.1.0 began has not been announced."""
+        return self.groups[part] if part < len(self.groups) else None
+
+    def _falls_short(self, outlook: Outlook | None) -> bool:
         """Only a move counts: what the labels show by themselves is for the alarms to say."""
-        alpha = self.setup.alpha
-        short = min(outlook.level, negligible_miss_rate(alpha)) + outlook.move >= with_odds(alpha, _SHORT)
-        clear = outlook.move > _CLEAR * outlook.move_error
-        return short and clear and outlook.bounds()[0] > negligible_miss_rate(alpha)
+        if outlook is None:
+            return False
+        tolerated = negligible_miss_rate(self.setup.alpha)
+        short = min(outlook.level, tolerated) + outlook.move >= with_odds(self.setup.alpha, _SHORT)
+        sure = outlook.missed - 2 * math.hypot(outlook.level_error, outlook.move_error) > tolerated
+        return short and sure and outlook.move > _CLEAR * outlook.move_error
+
+    def _open(self, outlook: Outlook, time: float) -> None:
+        """Open an incident if all traffic falls short, or the group that accounts for most of its move."""
+        case, group = self.case, None
+        if self.setup.monitor.config.by is not None:
+            moved = outlook.facts[-_BLAMED:, PART].astype(np.int64), outlook.risks[-_BLAMED:]
+            excess = np.bincount(*moved)
+            name = self._group_of(worst := int(excess.argmax()))
+            own = self._outlook(name) if name is not None and 2 * excess[worst] > excess.sum() else None
+            if own and self._falls_short(own):
+                outlook, group = own, name
+        if not self._falls_short(outlook):
+            return
+        since, row = outlook.start()
+        case["group"], case["since"] = group, prose.moment(since, row)
+        case["incident"] = self.setup.incidents.open(
+            "estimate",
+            self._what(outlook),
+            at=time,
+            topic=self.name,
+            since=since,
+            since_row=row,
+            parts=self._latest_parts(group),
+            where=[{"column": self.setup.monitor.config.by, "values": [group]}] * (group is not None),
+            advice=_ADVICE,
+        )
 
     def _close(self, time: float, advice: str) -> None:
         if id := self.case["incident"]:
             self.setup.incidents.revise(id, advice=advice)
             self.setup.incidents.close(id, time)
-        self.case["incident"], self.case["unexplained"] = None, 0
+        self.case |= {"incident": None, "group": None, "unexplained": 0}
 
-    def _details(self, outlook: Outlook) -> dict[str, Any]:
-        first = self.risks.predicted.facts[-_lasted(outlook.risks[-self.case["unexplained"] :], outlook.move)]
-        since, row, (least, most) = float(first[TIME]), int(first[POSITION]), outlook.bounds()
-        name = {OWN: self.setup.monitor.config.method, BASELINE: "baseline"}.get(
-            self.case["method"], "logged"
+    def _what(self, outlook: Outlook) -> str:
+        case, (least, most) = self.case, outlook.bounds()
+        sets = prose.sets_of((self.setup.monitor.config.method, "baseline", "logged")[case["method"]])
+        whose = "" if case["group"] is None else f" of group {case['group']}"
+        return (
+            f"From {case['since']} on, the model was asked about harder cases{whose}, on which {sets} are expected "
+            f"to cover {prose.coverage(1 - outlook.missed, 1 - most, 1 - least)}, against a target of "
+            f"{prose.target(self.setup.alpha)}. {_LIMIT}"
         )
-        return {
-            "since": since,
-            "since_row": row,
-            "what": f"Since {prose.moment(since, row)}, the model is asked about harder cases, on which "
-            f"{prose.sets_of(name)} are expected to cover {prose.coverage(1 - outlook.missed, 1 - most, 1 - least)}, "
-            f"against a target of {prose.target(self.setup.alpha)}. {_LIMIT}",
-            "advice": "Find out why the inputs have moved. If they will stay so, get some of these rows labelled, "
-            "and calibrate on them.",
-        }
-
-
-def _lasted(risks: Floats, move: float) -> int:
-    """Return how many of the latest rows are best taken for moved ones."""
-    return 1 + int(np.argmax(np.cumsum(risks[::-1] - move / 2)))

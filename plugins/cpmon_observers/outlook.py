@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpmon.plugin import Array, Floats, Stateful, kernel, read_only
-from cpmon_observers.samples import EPOCH, METHOD, MISSED, PACE, RISK, SIZE, STAMP, Sample
-from cpmon_observers.trees import Trees
+from cpmon.plugin import BASELINE, OWN, Array, Bools, Floats, Stateful, kernel, read_only
+from cpmon_observers.samples import EPOCH, KIND, MISSED, PACE, PART, POSITION, RISK, SIZE, STAMP, TIME, Sample
+from cpmon_shared.trees import Trees
 
 FEWEST = 100
 """The labelled rows that an estimate takes, and the predictions that can show a change."""
@@ -18,11 +18,13 @@ _LATEST, _PREDICTIONS, _RECENT_LABELS = 1000, 2048, 4000
 _LABELS, _CELLS = 8192, 2**18
 """The most labelled rows that are kept, and the most values of theirs."""
 _CHANGE = 25.0
-"""The squared t statistic at which the latest predictions are taken apart from those before them."""
+"""The squared t statistic at which the latest predictions, or labels, are taken apart from those before them."""
 _OVERFIT = 4.0
 """All trees together vary about this much more than one."""
 _UNSEEN = 0.25
 """The share of a move that the trees may have missed."""
+_LEFT = 0.5
+"""Sets that learn also react to moved inputs. About this share of a move is left, and it may be none or all."""
 _ALIKE, _PRIOR, _MEMORY = 0.03, 2, 30
 """Until some looks have shown better, rows with one timestamp are taken to have this share of their risk in common."""
 _TAIL = 1.5
@@ -39,6 +41,13 @@ class Outlook(NamedTuple):
     move_error: float
     risks: Floats
     """The same difference for each kept prediction."""
+    facts: Floats
+    reacts: bool
+
+    def start(self) -> tuple[float, int]:
+        """Return the time and the position of the prediction from which on the rows are best taken for moved."""
+        first = self.facts[-1 - np.argmax(np.cumsum(self.risks[::-1] - self.move / 2))]
+        return float(first[TIME]), int(first[POSITION])
 
     @property
     def missed(self) -> float:
@@ -47,6 +56,7 @@ class Outlook(NamedTuple):
     def bounds(self) -> tuple[float, float]:
         """Return the range of the miss rate. Trees find less than there is, so it leans the way of the move."""
         half, unseen = 1.96 * math.hypot(self.level_error, self.move_error), _UNSEEN * self.move
+        half = math.hypot(half, self.move) if self.reacts else half
         least, most = self.missed - half + min(unseen, 0.0), self.missed + half + max(unseen, 0.0)
         return max(least, 0.0), min(most, 1.0)
 
@@ -70,10 +80,10 @@ class Risks(Stateful):
             facts[:, RISK] = self.trees.predict(inputs)
             sample.add(inputs, facts)
 
-    def fit(self, method: int) -> None:
+    def fit(self, kind: int) -> None:
         """Fit the trees anew. The next fit follows when the labels have doubled, or have all been replaced."""
         labelled = self.labelled
-        own = labelled.facts[:, METHOD] == method
+        own = labelled.facts[:, KIND] == kind
         if own.sum() >= FEWEST:
             self.trees.fit(read_only(labelled.inputs[own]), labelled.facts[own, MISSED].astype(np.float64))
             for sample in (labelled, self.predicted):
@@ -91,26 +101,34 @@ class Risks(Stateful):
             step = min(step, 8 * self._dispersion())
             spread["dispersion"] += float(step - spread["dispersion"]) / spread["looks"]
 
-    def outlook(self, method: int, frozen: bool, most: int = _PREDICTIONS) -> Outlook | None:
-        """Judge at `most` so many predictions. Sets that are `frozen` go by the labels of their own calibration."""
-        live, known = self.predicted.facts, self.labelled.facts
-        if not (len(live) and len(self.trees.columns)):
+    def outlook(self, kind: int, most: int = _PREDICTIONS, parts: Bools | None = None) -> Outlook | None:
+        """Judge at `most` so many of the latest predictions, or those of them that some `parts` have made.
+
+        They are compared with the labels of their own calibration where that decides the sets, or sets parts apart.
+        """
+        live, inputs = self.predicted.facts[-most:], self.predicted.inputs[-most:]
+        if parts is not None:
+            own = parts[live[:, PART].astype(np.int64)]
+            live, inputs = live[own], read_only(inputs[own])
+        if len(live) < (1 if parts is None else FEWEST) or not len(self.trees.columns):
             return None
-        labels, level, risk, variance, low, high = _reference(
-            known, live[-FEWEST:, EPOCH].copy(), method, frozen
-        )
+        known, epochs = self.labelled.facts, np.unique(live[-FEWEST:, EPOCH])
+        found = _reference(known, kind, epochs[: None if kind == BASELINE or parts is not None else 0])
+        if found[0] < FEWEST and parts is None:
+            found = _reference(known, kind, epochs[:0])
+        labels, level, risk, variance, low, high = found
         if labels < FEWEST:
             return None
-        risks = live[:, RISK] - risk
-        if frozen and (beyond := live[:, SIZE] - live[:, SIZE].clip(low, high)).any():
+        risks = (live[:, RISK] - risk) * (_LEFT if kind == OWN else 1.0)
+        if kind == BASELINE and (beyond := live[:, SIZE] - live[:, SIZE].clip(low, high)).any():
             chance = (level + risks).clip(1e-3, 0.999)
             risks += chance ** np.exp(_TAIL * beyond.clip(-9, 9)) - chance
         dispersion = self._dispersion()
-        rows = min(_unchanged(risks, live[:, STAMP].copy(), _CHANGE * dispersion), _LATEST, most)
-        latest, strange = risks[-rows:], self.trees.strangeness(self.predicted.inputs[-rows:])
+        rows = min(_unchanged(risks, live[:, STAMP].copy(), _CHANGE * dispersion), _LATEST)
+        latest, strange = risks[-rows:], self.trees.strangeness(inputs[-rows:])
         move_variance = dispersion * latest.var() / rows + _OVERFIT * strange * variance
         errors = math.sqrt(variance / labels), math.sqrt(move_variance)
-        return Outlook(rows, level, float(latest.mean()), *errors, risks)
+        return Outlook(rows, level, float(latest.mean()), *errors, risks, live, kind == OWN)
 
     def _dispersion(self) -> float:
         times, looks = self.predicted.facts[:, STAMP], self.spread["looks"]
@@ -119,25 +137,22 @@ class Risks(Stateful):
 
 
 @kernel
-def _reference(
-    known: Array, epochs: Floats, method: int, frozen: bool
-) -> tuple[int, float, float, float, float, float]:
+def _reference(known: Array, kind: int, epochs: Floats) -> tuple[int, float, float, float, float, float]:
     """Return the recent labelled rows' count, miss rate, mean risk and variance, and their least and greatest size.
 
-    The variance is that of one label's miss, raised by as much as misses come in runs.
+    They are of these `epochs`, if any are named. The variance is one miss's, raised as far as misses come in runs.
     """
-    rows, count, epochs = np.empty(_RECENT_LABELS, np.int64), 0, np.unique(epochs)
-    for own_epoch in (frozen, False):
-        if count >= FEWEST:
-            break
-        count, epoch, serves = 0, np.nan, False
-        for i in range(len(known) - 1, -1, -1):
-            if known[i, EPOCH] != epoch:
-                epoch = known[i, EPOCH]
-                serves = epochs[min(np.searchsorted(epochs, epoch), len(epochs) - 1)] == epoch
-            if count < len(rows) and known[i, METHOD] == method and (serves or not own_epoch):
-                rows[count] = i
-                count += 1
+    rows, count, epoch, serves = np.empty(_RECENT_LABELS, np.int64), 0, np.nan, True
+    for i in range(len(known) - 1, -1, -1):
+        if len(epochs) and known[i, EPOCH] != epoch:
+            epoch = known[i, EPOCH]
+            serves = epochs[min(np.searchsorted(epochs, epoch), len(epochs) - 1)] == epoch
+        if serves and count < len(rows) and known[i, KIND] == kind:
+            rows[count] = i
+            count += 1
+    if count > _LATEST:
+        missed = known[rows[:count][::-1], MISSED].astype(np.float64)
+        count = max(_unchanged(missed, np.full(count, np.nan), _CHANGE), _LATEST)
     misses, risk, low, high, runs = 0.0, 0.0, np.inf, -np.inf, np.zeros(20)
     for k in range(count):
         row = known[rows[k]]
@@ -161,7 +176,7 @@ def _reference(
 
 @kernel
 def _unchanged(risks: Floats, times: Floats, hurdle: float) -> int:
-    """Return how many of the latest rows come after the last clear change in risk, or else how many there are."""
+    """Return how many of the latest rows come after the last clear change, or else how many there are."""
     rows = len(risks)
     while True:
         rest = risks[len(risks) - rows :]

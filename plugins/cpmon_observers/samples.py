@@ -4,25 +4,26 @@ import numpy as np
 
 from cpmon.plugin import Array, Block, Bools, Floats, Ints, Stateful, kernel, read_only, uniform
 
-RISK, SIZE, EPOCH, METHOD, MISSED, PART, POSITION, TIME, STAMP = range(9)
+RISK, SIZE, EPOCH, KIND, MISSED, PART, POSITION, TIME, STAMP = range(9)
 """The facts of a kept row; a labelled one has those before `PART`. `SIZE` is the logarithm of its set's size, and
-`EPOCH` names its calibration. `STAMP` is its own timestamp, where `TIME` may be the clock's."""
+`EPOCH` names its calibration. `KIND` is the method whose sets it speaks for. `STAMP` is its own timestamp, where
+`TIME` may be the clock's."""
 FACTS = STAMP + 1
 MOST_FEATURES = 128
-STRETCH = 256
-"""A look follows at least so many kept predictions, and never falls among rows that share a timestamp."""
+_STRETCH, _LONGEST = 256, 1000
+"""A look follows so many kept predictions, or more where few are kept. It never falls within one timestamp."""
 LOOK, FIT = 1, 2
 
-_FREE, _PER_DAY, _LEAST_SHARE = 4000, 500, 1 / 32
+_FREE, _PER_DAY, _LEAST_SHARE = 4000, 500, 1 / 64
 """A row is kept with the chance (`_FREE` + `_PER_DAY` for each day so far) / rows so far, or at least this share."""
 _DAY = 86_400.0
 PACE = np.dtype(
     [("seen", "i8", 2)]
-    + [(name, "i8") for name in ("unseen", "unfitted", "needed")]
+    + [(name, "i8") for name in ("unseen", "unfitted", "needed", "stretch")]
     + [(name, "f8") for name in ("days", "newest", "previous")]
 )
-"""The predictions and labels so far; those kept since the last look and fit, and how many a fit takes; the days of
-traffic, its newest time, and the timestamp of the last prediction."""
+"""The predictions and labels so far; those kept since the last look and fit, and how many a fit takes, and
+how many more a look does; the days of traffic, its newest time, and the timestamp of the last prediction."""
 
 
 class Sample(Stateful):
@@ -103,7 +104,7 @@ def pick(
             continue
         if pace["unfitted"] >= pace["needed"]:
             return kept[:count], i, FIT
-        if not kind and pace["unseen"] >= STRETCH and stamp[i] != pace["previous"]:
+        if not kind and pace["unseen"] >= pace["stretch"] + _STRETCH and stamp[i] != pace["previous"]:
             return kept[:count], i, LOOK
         if count == len(kept):
             return kept, i, 0
@@ -112,11 +113,14 @@ def pick(
             pace["newest"] = time[i]
         pace["seen"][kind] += 1
         seen = pace["seen"][kind]
-        if uniform(kind, seen) * seen < max(_FREE + _PER_DAY * pace["days"], _LEAST_SHARE * seen):
+        allowed = max(_FREE + _PER_DAY * pace["days"], _LEAST_SHARE * seen)
+        if uniform(kind, seen) * seen < allowed:
             kept[count] = i
             count += 1
             pace["unfitted"] += kind
-            pace["unseen"] += 1 - kind
+            if not kind:
+                pace["unseen"] += 1
+                pace["stretch"] = min(max(_STRETCH * seen / allowed, _STRETCH), _LONGEST) - _STRETCH
         if not kind:
             pace["previous"] = stamp[i]
     return kept[:count], len(time), 0

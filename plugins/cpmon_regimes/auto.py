@@ -1,6 +1,6 @@
 """The policy that lets the method made for the regime issue the set.
 
-The options `patience`, `leeway`, `coarse`, `finite` and `cautious` are its own additions to the papers'
+The options `patience`, `leeway`, `coarse`, `finite`, `cautious` and `joint` are its own additions to the papers'
 methods, and `cpmon_methods.tuning` implements them. A method takes only those options that it declares.
 """
 
@@ -56,7 +56,7 @@ class Auto(Policy):
     @classmethod
     def choices(cls, options: AutoOptions, alpha: float, schema: Schema) -> list[Choice]:
         sliding = {"window": WINDOW, "finite": True}
-        cautious = sliding | {"cautious": True}
+        cautious = sliding | {"cautious": True, "joint": True}
         shift = Choice("weighted", cautious, "reweighting the scores makes up for moved inputs")
         if options.policies is not None:
             why = "the policies that moved the inputs are known"

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from cpmon.plugin import Block, Bools, Detector, Floats, Ints, Need, Regime, Schema, Setup
-from cpmon_regimes import explanation, instability, watched
+from cpmon_regimes import explanation, instability
 from cpmon_regimes.watch import Watch
+from cpmon_shared import watched
 
 Changes = list[tuple[int, dict[str, Any]]]
 MODEL_ERROR = 0.2

@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 
 from cpmon.plugin import Floats, Regime, Setup
-from cpmon_regimes import watched
 from cpmon_regimes.streams import INPUTS, SIGN, SIZE, SIZE_EXPECTED
 from cpmon_regimes.verdict import ON_SCORES
 from cpmon_regimes.watch import Watch
-from cpmon_shared import bins
+from cpmon_shared import bins, watched
 from cpmon_shared.bins import NULL
 
 MOST_FEATURES = 5

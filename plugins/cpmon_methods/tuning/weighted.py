@@ -1,13 +1,15 @@
 """`weighted` as `auto` runs it: no row is heavy enough to make its set infinite, and noise is allowed for."""
 
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pydantic
 
-from cpmon.plugin import Block, Floats, Setup, Weights, hookimpl
+from cpmon.plugin import Array, Block, Bools, Floats, Setup, Weights, Window, hookimpl
 from cpmon_methods.density_ratio import DensityRatio
+from cpmon_methods.tuning.shortfall import Shortfall
 from cpmon_methods.weighted import Weighted, WeightedOptions
+from cpmon_shared import watched
 
 
 class TunedWeightedOptions(WeightedOptions):
@@ -15,11 +17,17 @@ class TunedWeightedOptions(WeightedOptions):
     """Whether to cap estimated weights at alpha / 2 of their sum, so that none makes its set infinite."""
     cautious: bool = False
     """Whether to allow for the noise that estimated weights add, while no labels enter the window."""
+    joint: bool = False
+    """Whether to match the model's output too and, while labels are late, allow for hard combinations of inputs."""
 
     @pydantic.model_validator(mode="after")
     def _estimated(self) -> Self:
         if self.ratio is not None and (self.finite or self.cautious):
             raise ValueError("finite and cautious are for an estimated ratio; drop them or ratio")
+        if self.joint and (self.ratio is not None or self.target is not None):
+            raise ValueError(
+                "joint is for a ratio that follows the predicted rows; drop it, or ratio and target"
+            )
         return self
 
 
@@ -27,19 +35,36 @@ class TunedWeighted(Weighted):
     """Each score counts as much as its row's density ratio, and so does the test point.
 
     With `finite`, estimated weights are capped. With `cautious`, a `margin` is added to the weight of each
-    test point, which lowers the level by as much as the weights raised the standard error of coverage.
+    test point, which lowers the level by as much as the weights raised the standard error of coverage. With
+    `joint`, the margin also makes up for the `Shortfall`.
     """
 
     Options = TunedWeightedOptions
-    state = (*Weighted.state, "margin")
+    state = (*Weighted.state, "margin", "shortfall")
 
     def __init__(self, setup: Setup, options: TunedWeightedOptions) -> None:
         super().__init__(setup, options)
-        self.margin = 0.0
+        self.margin, self.shortfall = 0.0, Shortfall()
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Release 0.1.0 had no shortfall. Its ratio goes on without the outputs, which are the last columns."""
+        super().restore({"shortfall": Shortfall().export()} | saved)
+
+    def inputs(self, block: Block) -> Array:
+        return watched.values(block) if self.options.joint else super().inputs(block)
+
+    def categorical(self) -> Bools:
+        return watched.described(self.setup)[1] if self.options.joint else super().categorical()
 
     @hookimpl
-    def weight(self, block: Block) -> Weights:
+    def weight(self, block: Block, window: Window) -> Weights:  # type: ignore[override]
         weights = super().weight(block)
+        if self.options.joint and self.estimate:
+            if weights.calibration is not None:
+                self.shortfall.refit(self.estimate, window.scores, weights.calibration, self.setup.alpha)
+                self._allow_for(max(self.shortfall.value, 0.0), weights.calibration)
+            if self.shortfall.rounds:
+                self.shortfall.see(self.estimate, self.inputs(block)[~block.is_label])
         if not self.margin:
             return weights
         return Weights(weights.test + self.margin * ~block.is_label, weights.calibration)
@@ -49,10 +74,17 @@ class TunedWeighted(Weighted):
 
     def refit(self, estimate: DensityRatio) -> Floats:
         unchecked = self.options.cautious and estimate.stands_still()
+        self.shortfall.count(estimate.taken, int(estimate.entered[0]) - estimate.fitted)
         weights, alpha = super().refit(estimate), self.setup.alpha
         noise = (alpha * (1 - alpha)) ** 0.5 * max(self.effective_size**-0.5 - len(weights) ** -0.5, 0.0)
         self.margin = float(min(noise, alpha / 4) * weights.sum()) if unchecked else 0.0
         return weights
+
+    def _allow_for(self, shortfall: float, weights: Floats) -> None:
+        """Lower the level by the factor by which misses are expected to rise, but to no less than half."""
+        alpha, total = self.setup.alpha, float(weights.sum())
+        lower = alpha * shortfall / (alpha + shortfall)
+        self.margin = min(self.margin + lower * total, alpha / 2 * total)
 
 
 def _cap_at_share(weights: Floats, share: float) -> float:
