@@ -1,4 +1,4 @@
-"""The inputs that the detector and the density ratio of `auto` watch: every feature, and after them the model's output."""
+"""The inputs that the detector and `auto`'s density ratio watch: every feature, and after them the model's output."""
 
 import numpy as np
 
