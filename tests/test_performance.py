@@ -27,7 +27,7 @@ def test_errors_are_those_of_the_latest_labels_and_of_the_calibration():
         error = rows["prediction"] - rows["label"]
         assert (found["mae"], found["bias"]) == pytest.approx((error.abs().mean(), error.mean()))
     bias = {point["row"]: point["bias"] for point in summary["performance"]["timeline"]}
-    assert [bias[2999], bias[3499], bias[4249]] == pytest.approx([0, 1, 2], abs=0.15)
+    assert [bias[2700], bias[2925], bias[3150]] == pytest.approx([0, 4 / 3, 2], abs=0.25)
     assert explanation.performance(summary)["The model"].startswith("Mean absolute error 2.")
 
 
@@ -76,9 +76,17 @@ def test_the_timeline_is_bounded_and_the_same_however_calls_are_cut():
     whole = cpmon.Monitor(method="split")
     whole.record(log)
     assert monitor.status()["performance"] == whole.status()["performance"]
-    assert [point["row"] for point in whole.status()["performance"]["timeline"]] == [
-        *range(999, 30_000, 1000)
-    ]
+    assert [point["row"] for point in whole.status()["performance"]["timeline"]] == [*range(0, 30_000, 900)]
+
+
+def test_the_recent_labels_of_a_replay_are_those_of_all_groups():
+    log = errors(6000, 0).with_columns(
+        timestamp=1.8e9 + 600 * pl.int_range(6000), site=pl.int_range(6000) % 2
+    )
+    log = log.with_columns(pl.col("prediction") + 4 * pl.col("site"))
+    found = cpmon.replay(log, by="site", warmup=100, method="split").summary["performance"]
+    assert found["bias"] == pytest.approx((log["prediction"] - log["label"])[-1000:].mean())
+    assert all(abs(point["bias"] - 2) < 0.5 for point in found["timeline"][1:-1])
 
 
 def test_they_are_gauges_and_stand_on_the_page():

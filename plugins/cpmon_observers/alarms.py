@@ -16,8 +16,9 @@ from cpmon.plugin import (
 )
 from cpmon_observers import release
 from cpmon_observers.cases import Cases
+from cpmon_observers.counting import ALL
 from cpmon_observers.episodes import Episode, Episodes
-from cpmon_observers.series import ALL, Timelines
+from cpmon_observers.series import Timelines
 from cpmon_observers.standing import standing_of
 from cpmon_observers.timeline import RARE, TRACKS
 
@@ -89,5 +90,5 @@ class Alarms(Observer):
         for track in range(RARE) if RARE in failing else failing:
             standings[track] = standings[track]._replace(verdict="failing")
         judged = max(each.labels for each in standings) * self.setup.alpha >= EXPECTED_MISSES
-        listed = [self.cases.as_alarm(each, part is None) for each in self.episodes.of(part)]
+        listed = [self.cases.findings.as_alarm(each, part is None) for each in self.episodes.of(part)]
         return Assessment(standings, judged, listed, self.timelines.has_ended(number))

@@ -12,8 +12,9 @@ import numpy as np
 
 from cpmon.plugin import EXPECTED_MISSES, LISTED, Stateful
 from cpmon_observers import evidence
+from cpmon_observers.counting import ALL
 from cpmon_observers.evidence import Span, place_of, with_odds
-from cpmon_observers.series import ALL, Timelines
+from cpmon_observers.series import Timelines
 from cpmon_observers.silences import GONE_DAYS
 from cpmon_observers.timeline import DAY, TRACKS, locate
 

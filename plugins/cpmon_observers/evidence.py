@@ -208,7 +208,9 @@ def _failure(view: View, weight: float) -> tuple[float, int, float, float]:
         for place in range(view.floor, view.stop):
             if ratios[place] > 1:
                 evidence = discounted(ratios[place], past, stretches[place], view.line.borrowed)
-                term = stake * buckets[place]["stake"] * np.exp(min(evidence, 600.0)) * (1 + evidence / 1e6)
+                term = (
+                    stake * buckets[place]["stake"] * np.exp(min(evidence, 600.0)) * max(evidence - 599, 1.0)
+                )
                 total, most, start = total + term, max(most, term), place if term > most else start
     return total, start, stretches[start].misses / stretches[start].labels, nulls[start]
 

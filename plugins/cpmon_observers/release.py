@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from cpmon.plugin import OWN, Array, Calibration, kernel
+from cpmon_observers.counting import ALL, NONE
 from cpmon_observers.episodes import Episodes
 from cpmon_observers.evidence import RECENT
-from cpmon_observers.series import ALL, NONE, Timelines
+from cpmon_observers.series import Timelines
 from cpmon_observers.timeline import (
     BUCKET,
     QUIET_ROWS,

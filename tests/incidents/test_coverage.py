@@ -256,3 +256,11 @@ def test_labels_that_were_misspelt_long_ago_are_not_the_cause():
     ).summary
     assert summary["verdict"] == "failing"
     assert "classes" not in summary["incidents"][-1]["cause"]
+
+
+def test_serving_sets_that_adapt_turns_a_failure_into_a_degraded_model():
+    monitor = monitor_of(method="aci")
+    assert verdicts(live_through(monitor, LIVE.log(12, coverage=fails(3)))).endswith("f")
+    monitor.predict(LIVE.log(1, first=12, coverage=fails(3)))
+    found = [(each["kind"], each["closed"] is None) for each in monitor.status()["incidents"]]
+    assert found == [("coverage", False), ("degraded", True)]
