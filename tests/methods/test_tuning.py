@@ -71,3 +71,16 @@ def test_joint_follows_a_move_in_the_output_alone():
     plain, joint = (cpmon.replay(log, options={"joint": each}, **settings).summary for each in (False, True))
     assert plain["coverage"] < 0.82
     assert joint["coverage"] > 0.87
+
+
+def test_joint_is_blind_to_cuts_while_late_labels_come():
+    live = pl.concat([hard_together(1000, 0.4, 1), hard_together(1500, 0.7, 2)]).with_row_index("id")
+
+    def thresholds_with(pause):
+        monitor = cpmon.Monitor(method="weighted", options={"window": 1000, "joint": True})
+        monitor.calibrate(hard_together(1000, 0.4, 0))
+        monitor.predict(live[:1000].drop("label"))
+        rows = live[1000:].with_columns(label=pl.when(pl.col("id") % 2 == 0).then("label"))
+        return np.concatenate([monitor.predict(piece)["threshold"] for piece in rows.iter_slices(pause)])
+
+    assert (thresholds_with(1500) == thresholds_with(50)).all()

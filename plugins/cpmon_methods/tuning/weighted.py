@@ -45,6 +45,8 @@ class TunedWeighted(Weighted):
     def __init__(self, setup: Setup, options: TunedWeightedOptions) -> None:
         super().__init__(setup, options)
         self.margin, self.shortfall = 0.0, Shortfall()
+        self._window: Window | None = None
+        """That of the running hook. Its scores are in step with the ratio's rows only until the block is weighed."""
 
     def restore(self, saved: dict[str, Any]) -> None:
         """Release 0.1.0 had no shortfall. Its ratio goes on without the outputs, which are the last columns."""
@@ -58,13 +60,10 @@ class TunedWeighted(Weighted):
 
     @hookimpl
     def weight(self, block: Block, window: Window) -> Weights:  # type: ignore[override]
+        self._window = window
         weights = super().weight(block)
-        if self.options.joint and self.estimate:
-            if weights.calibration is not None:
-                self.shortfall.refit(self.estimate, window.scores, weights.calibration, self.setup.alpha)
-                self._allow_for(max(self.shortfall.value, 0.0), weights.calibration)
-            if self.shortfall.rounds:
-                self.shortfall.see(self.estimate, self.inputs(block)[~block.is_label])
+        if self.shortfall.rounds and self.estimate:
+            self.shortfall.see(self.estimate, self.inputs(block)[~block.is_label])
         if not self.margin:
             return weights
         return Weights(weights.test + self.margin * ~block.is_label, weights.calibration)
@@ -78,13 +77,12 @@ class TunedWeighted(Weighted):
         weights, alpha = super().refit(estimate), self.setup.alpha
         noise = (alpha * (1 - alpha)) ** 0.5 * max(self.effective_size**-0.5 - len(weights) ** -0.5, 0.0)
         self.margin = float(min(noise, alpha / 4) * weights.sum()) if unchecked else 0.0
+        if self.options.joint and self._window:
+            self.shortfall.refit(estimate, self._window.scores, weights, alpha)
+            # The level falls by the factor by which misses are expected to rise, but to no less than half.
+            short, total = max(self.shortfall.value, 0.0), float(weights.sum())
+            self.margin = min(self.margin + alpha * short / (alpha + short) * total, alpha / 2 * total)
         return weights
-
-    def _allow_for(self, shortfall: float, weights: Floats) -> None:
-        """Lower the level by the factor by which misses are expected to rise, but to no less than half."""
-        alpha, total = self.setup.alpha, float(weights.sum())
-        lower = alpha * shortfall / (alpha + shortfall)
-        self.margin = min(self.margin + lower * total, alpha / 2 * total)
 
 
 def _cap_at_share(weights: Floats, share: float) -> float:
