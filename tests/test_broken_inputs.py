@@ -222,6 +222,7 @@ def test_a_classifier_falls_back_on_the_frequencies_of_its_classes():
     assert calibrated(log[:1000]).predict(log[1000:].drop("label"))["set"][-1].to_list() == ["0", "1"]
 
 
+@pytest.mark.slow
 def test_cuts_and_restarts_change_neither_sets_nor_incidents(tmp_path):
     log = changed(changed(traffic(), FAULTS["null"][0], 500, 1500), FAULTS["stuck"][0], 2600, 3200)
     whole, cut, pieces = calibrated(), calibrated(), []
