@@ -33,6 +33,8 @@ _SHORT, _RECOVERED = 1.55, 1.25
 """The odds of a miss, as multiples of alpha's, at which an incident opens and closes."""
 _CLEAR = 4.0
 """The standard errors by which the predictions must be riskier than the labelled rows."""
+_AMPLE = 800
+"""So many predictions end an incident whatever their standard error."""
 _GROUP_ROWS = 2000
 """Groups that are calibrated one after another share the sample: after so many rows, each adds fewer."""
 _BLAMED = 1000
@@ -166,7 +168,7 @@ class Estimate(Observer):
             case["unexplained"] = 0
         elif case["unexplained"] >= FEWEST:
             outlook = self._outlook(group)
-            if id and (outlook is None or outlook.missed < with_odds(self.setup.alpha, _RECOVERED)):
+            if id and (outlook is None or self._has_recovered(outlook)):
                 self._close(time, "Nothing is urgent, since it is over.")
             elif id and outlook:
                 incidents.revise(id, parts=parts, what=self._what(outlook))
@@ -193,6 +195,12 @@ class Estimate(Observer):
         short = min(outlook.level, tolerated) + outlook.move >= with_odds(self.setup.alpha, _SHORT)
         sure = outlook.missed - 2 * math.hypot(outlook.level_error, outlook.move_error) > tolerated
         return short and sure and outlook.move > _CLEAR * outlook.move_error
+
+    def _has_recovered(self, outlook: Outlook) -> bool:
+        """A few easy rows are not enough."""
+        alpha = self.setup.alpha
+        sure = outlook.rows >= _AMPLE or outlook.missed + 2 * outlook.move_error < with_odds(alpha, _SHORT)
+        return sure and outlook.missed < with_odds(alpha, _RECOVERED)
 
     def _open(self, outlook: Outlook, time: float) -> None:
         """Open an incident if all traffic falls short, or the group that accounts for most of its move."""
