@@ -56,7 +56,10 @@ class Cases(Stateful):
         return None
 
     def _fails_alone(self, episode: Episode, served: int) -> bool:
-        """The served sets may be about to fail too, or may have recovered just before the baseline does."""
+        """The served sets may be about to fail too, or may have recovered just before the baseline does.
+
+        A broken input has its own incident, and says nothing of the model.
+        """
         timelines, episodes, home = self._timelines, self._episodes, episode["home"]
         evidence = timelines.series["tracks"]["evidence"][episode["members"] or [home]]
         if evidence[:, served].max() >= DOUBT or evidence[:, BASELINE].min() > RECOVERY:
@@ -66,7 +69,8 @@ class Cases(Stateful):
         if any(x["track"] == served and (x["cleared"] or math.inf) >= episode["row"] for x in others):
             return False
         failing = self._incidents.find("coverage", _TOPIC, timelines.parts_at(home))
-        return not failing and standing_of(timelines, home, served).labels > 0
+        explained = failing or self.findings.broken_input(episode)
+        return not explained and standing_of(timelines, home, served).labels > 0
 
     def _is_misplaced(self, episode: Episode) -> bool:
         """Whether all groups together still fail, but only through other groups than those of its incident."""

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from cpmon.plugin import BASELINE, OWN, Review, Setup
+from cpmon.plugin import BASELINE, OWN, Review, Setup, prose
 from cpmon_observers import words
 from cpmon_observers.counting import ALL
 from cpmon_observers.episodes import Episode, Episodes
 from cpmon_observers.evidence import RECENT, Span
 from cpmon_observers.series import Timelines
 from cpmon_observers.standing import standing_of
-from cpmon_observers.timeline import RARE
+from cpmon_observers.timeline import DAY, RARE
 
 Change = Mapping[str, Any]
 _BRIEF = 200
@@ -26,6 +26,22 @@ class Findings:
         """Return the served method: that of the latest prediction, in the version that has the alarm."""
         number = episode["members"][-1] if episode["members"] else episode["home"]
         return self._setup.monitor.served(int(self._timelines.series["part"][number]))
+
+    def broken_input(self, episode: Episode) -> str | None:
+        """Return what a `data` incident says, if one lasted up to an episode's newest failing label."""
+        incidents = self._setup.incidents
+        if id := incidents.find("data", "data", self._timelines.parts_at(episode["home"])):
+            return str(next(each["what"] for each in incidents.listed if each["id"] == id))
+        end = prose.iso(Span(*episode["span"]).last - DAY) or "never"
+        past = (x for x in reversed(incidents.listed) if x["kind"] == "data" and x["since"] and x["closed"])
+        return next(
+            (
+                x["what"]
+                for x in past
+                if x["since"] <= (prose.iso(episode["since"] + DAY) or "") and end <= x["closed"]
+            ),
+            None,
+        )
 
     def details(self, kind: str, episodes: list[Episode], facts: Review | None) -> dict[str, Any]:
         """Return all that can be revised of the incident that these episodes hold."""
@@ -48,6 +64,7 @@ class Findings:
             others=len({each["home"] for each in widest}) > 1,
             standings=[standing_of(timelines, lead["home"], track) for track in (OWN, BASELINE)],
             sizes=timelines.parts["size"][timelines.series["part"][lead["home"]]].tolist(),
+            broken_input=self.broken_input(lead),
             strays=int(strays[0]) * bool(strays[1] >= lead["since_row"]),
             versions=self._versions(lead, facts.retired if facts else frozenset()),
             changes=facts and self._changes(lead, facts),

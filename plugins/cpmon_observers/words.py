@@ -26,6 +26,8 @@ class Finding(NamedTuple):
     standings: Sequence[Standing]
     """Those of the own sets and the baseline."""
     sizes: Sequence[float]
+    broken_input: str | None
+    """What a `data` incident of the same time says."""
     strays: int
     """How many labels were none of the classes."""
     versions: str
@@ -79,6 +81,8 @@ def _what(finding: Finding, setup: Setup) -> str:
 def _diagnosis(finding: Finding, setup: Setup) -> tuple[str, str]:
     """Return the likely cause of a failure, and its remedy."""
     config, baseline = setup.monitor.config, finding.standings[BASELINE]
+    if finding.broken_input:
+        return finding.broken_input, "Repair that input, and do not calibrate or retrain on these rows."
     if 2 * finding.strays > finding.span.misses:
         return (
             f"{finding.strays:,} labels are none of the model's classes.",

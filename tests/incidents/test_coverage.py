@@ -264,3 +264,18 @@ def test_serving_sets_that_adapt_turns_a_failure_into_a_degraded_model():
     monitor.predict(LIVE.log(1, first=12, coverage=fails(3)))
     found = [(each["kind"], each["closed"] is None) for each in monitor.status()["incidents"]]
     assert found == [("coverage", False), ("degraded", True)]
+
+
+@pytest.mark.parametrize(("served", "kinds"), [("baseline", ["data", "coverage"]), ("logged", ["data"])])
+def test_a_broken_input_is_the_cause_and_makes_no_second_ticket(served, kinds):
+    log = Traffic(300, delay=(3, 3)).log(40, coverage=fails(10, 20, 0.75))
+    sound = pl.Series(np.random.default_rng(0).normal(size=len(log)))
+    log = log.with_columns(x_age=pl.when(~pl.col("day").is_between(10, 19)).then(sound))
+    calibration = hold_out() | {"x_age": sound[:2000]}
+    monitor = cpmon.Monitor(method="split", served=served)
+    monitor.calibrate(calibration)
+    summaries = live_through(monitor, log.with_columns(lower=-9, upper=9) if served == "logged" else log)
+    assert [each["kind"] for each in summaries[-1]["incidents"]] == kinds
+    for incident in summaries[18]["incidents"][1:]:
+        assert "x_age" in incident["cause"]
+        assert "do not calibrate" in incident["advice"]
