@@ -66,7 +66,7 @@ class Estimate(Observer):
         """The group of each part."""
         self.case: dict[str, Any] = {"incident": None, "group": None, "since": ""}
         """The open incident, with its group and its start in words; whose sets are served; the kept predictions since
-        an incident last accounted for them; and the calibration rows since the last look."""
+        it began, or since another ended; and the calibration rows since the last look."""
         self.case |= {"method": BASELINE, "unexplained": 0, "offered": 0}
         config = setup.monitor.config
         self._learns = config.method == "auto" or config.score == "learned"
@@ -204,7 +204,7 @@ class Estimate(Observer):
 
     def _open(self, outlook: Outlook, time: float) -> None:
         """Open an incident if all traffic falls short, or the group that accounts for most of its move."""
-        case, group = self.case, None
+        case, group, judged = self.case, None, len(outlook.risks)
         if self.setup.monitor.config.by is not None:
             moved = outlook.facts[-_BLAMED:, PART].astype(np.int64), outlook.risks[-_BLAMED:]
             excess = np.bincount(*moved)
@@ -214,7 +214,10 @@ class Estimate(Observer):
                 outlook, group = own, name
         if not self._falls_short(outlook):
             return
-        since, row = outlook.start()
+        first = outlook.facts[-outlook.lasted()]
+        since, row = float(first[TIME]), int(first[POSITION])
+        # The rows before its start must not dilute it.
+        case["unexplained"] = max(outlook.lasted(), outlook.rows) * judged // len(outlook.risks)
         case["group"], case["since"] = group, prose.moment(since, row)
         case["incident"] = self.setup.incidents.open(
             "estimate",

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cpmon.plugin import BASELINE, OWN, Array, Bools, Floats, Stateful, kernel, read_only
-from cpmon_observers.samples import EPOCH, KIND, MISSED, PACE, PART, POSITION, RISK, SIZE, STAMP, TIME, Sample
+from cpmon_observers.samples import EPOCH, KIND, MISSED, PACE, PART, RISK, SIZE, STAMP, Sample
 from cpmon_shared.trees import Trees
 
 FEWEST = 100
@@ -44,10 +44,9 @@ class Outlook(NamedTuple):
     facts: Floats
     reacts: bool
 
-    def start(self) -> tuple[float, int]:
-        """Return the time and the position of the prediction from which on the rows are best taken for moved."""
-        first = self.facts[-1 - np.argmax(np.cumsum(self.risks[::-1] - self.move / 2))]
-        return float(first[TIME]), int(first[POSITION])
+    def lasted(self) -> int:
+        """Return how many of the latest predictions are best taken for moved ones."""
+        return 1 + int(np.argmax(np.cumsum(self.risks[::-1] - self.move / 2)))
 
     @property
     def missed(self) -> float:
