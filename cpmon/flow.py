@@ -49,7 +49,8 @@ BETWEEN_TIDYING, _CELLS_BETWEEN_TIDYING = 2048, 2**21
 """Small calls share one checkpoint, and one visit of the watchers, up to so many events or so many of their cells."""
 _MOST_CHECKPOINTS = 64
 _EVENTS_PER_COPY = 64
-"""The watchers hold state for every part, so they are copied only after so many events for each part."""
+"""The watchers hold state for every part, so they are copied only after so many events for each part, and
+in a run of large calls only for every fourth."""
 
 
 class Flow(Stateful):
@@ -250,7 +251,7 @@ class Flow(Stateful):
         transaction.begin()
         self.catch_up()
         transaction.commit()
-        if not events or self._unwatched >= _EVENTS_PER_COPY * len(self.router.numbered):
+        if not events or self._unwatched >= max(_EVENTS_PER_COPY * len(self.router.numbered), 4 * events):
             self._unwatched = 0
         transaction.release([self.watch] if self._unwatched else [])
         self.room = 0

@@ -54,7 +54,7 @@ class Performance(Observer):
         block, places = issued.block, np.flatnonzero(issued.evidence[:, OWN])
         if not len(places):
             return
-        reduced, time = self._reduced(block.label[places], block.outputs[places]), issued.time[places]
+        reduced, time = self._reduced(block.label[places], block.outputs.take(places, 0)), issued.time[places]
         latest = np.hstack([self._latest, [*reduced, time]])
         # A replay sends one group after the other.
         if (np.diff(latest[_TIME]) < 0).any() and not np.isnan(latest[_TIME]).any():
@@ -62,8 +62,10 @@ class Performance(Observer):
         self._latest = latest[:, -(_KEPT if self._binary else _RECENT) :].copy()
 
         self._dated = self._dated if self._steps.size else not math.isnan(time[0])
+        numbers = np.floor((time if self._dated else issued.made_at[places]) / self._step)
+        runs = np.flatnonzero(np.diff(numbers, prepend=np.nan) != 0)
         steps = np.vstack(
-            [np.floor((time if self._dated else issued.made_at[places]) / self._step), *self._terms(*reduced)]
+            [numbers[runs], *(np.add.reduceat(x, runs, dtype=float) for x in self._terms(*reduced))]
         )
         self._steps = _summed(np.hstack([self._steps, steps]))
         while self._steps.shape[1] > _POINTS:
@@ -130,6 +132,6 @@ class Performance(Observer):
 
 def _summed(steps: Floats) -> Floats:
     """Sum the columns that have the same first entry. One without is dropped."""
-    numbers = np.unique(steps[0, np.flatnonzero(np.diff(steps[0], prepend=np.nan) != 0)])
+    numbers = np.unique(steps[0])
     places, numbers = np.searchsorted(numbers, steps[0]), numbers[~np.isnan(numbers)]
     return np.vstack([numbers, *(np.bincount(places, row)[: len(numbers)] for row in steps[1:])])
