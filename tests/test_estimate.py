@@ -211,3 +211,16 @@ def test_the_calibration_still_speaks_once_pinned_sets_are_served():
     status(monitor)
     monitor.predict(rows(800, 200, shift=1).drop("label"))
     assert "the sets of split" in estimates(status(monitor))[0]["what"]
+
+
+def test_a_classifier_that_grows_less_sure_is_believed():
+    rng = np.random.default_rng(0)
+    odds = np.exp(rng.normal(size=(4000, 10)) * np.repeat([3, 1.5], [3000, 1000])[:, None])
+    chances = odds / odds.sum(axis=1, keepdims=True)
+    label = [f"c{k}" for k in (chances.cumsum(axis=1) < rng.random((4000, 1))).sum(axis=1)]
+    log = pl.DataFrame({f"p_c{k}": chances[:, k] for k in range(10)} | {"label": label})
+    monitor = cpmon.Monitor(method="split")
+    monitor.calibrate(log[:3000])
+    truth = covered(monitor.predict(log[3000:].drop("label")), log[3000:])
+    summary = status(monitor)
+    assert summary["estimate"]["low"] < truth < summary["estimate"]["high"] < 0.89

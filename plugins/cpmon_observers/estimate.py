@@ -50,7 +50,7 @@ class Estimate(Observer):
     """
 
     name = "estimate"
-    state = {"risks": "risks", "parts": "parts", "groups": "groups", "case": "case"}
+    state = {"risks": "risks", "parts": "parts", "groups": "groups", "case": "case", "cut": "cut"}
     summary_keys = ("estimate",)
     gauges = {
         "coverage": "What the served sets are expected to cover on the latest predictions, labelled or not.",
@@ -60,7 +60,10 @@ class Estimate(Observer):
 
     def __init__(self, setup: Setup, options: Any) -> None:
         super().__init__(setup, options)
-        self.risks = Risks(samples.width_of(len(setup.features), len(setup.classes) > 1))
+        self._classify = len(setup.classes) > 1
+        self.risks = Risks(samples.width_of(len(setup.features), self._classify), self._classify)
+        self.cut = float(setup.alpha)
+        """The least probability of a class in the first calibration's sets."""
         self.parts = np.zeros(0, _PART)
         self.groups: list[str | None] = []
         """The group of each part."""
@@ -83,12 +86,14 @@ class Estimate(Observer):
         self.parts["epoch"][part], self.parts["since"][part] = epoch, calibration.since
         self._serve([part])
         if is_new and self._kind() == BASELINE:
+            if self._classify and not len(risks.labelled) and (held := ~missed & (rows.label >= 0)).any():
+                self.cut = float(rows.outputs[held, rows.label[held].astype(np.int64)].min())
             self.case["offered"] += len(rows)
             room = risks.labelled.most if calibration.group is None else _GROUP_ROWS
             kept = samples.evenly(len(rows), room / self.case["offered"])
             facts = np.zeros((len(kept), FACTS))
             facts[:, EPOCH], facts[:, KIND], facts[:, MISSED] = epoch, BASELINE, missed[kept]
-            risks.add(risks.labelled, samples.inputs_of(rows, kept, np.zeros(len(kept))), facts)
+            risks.add(risks.labelled, samples.inputs_of(rows, kept, np.zeros(len(kept)), self.cut), facts)
             risks.pace["unfitted"] += len(kept)
 
     @hookimpl
@@ -153,7 +158,7 @@ class Estimate(Observer):
             block.row[kept] >= self.parts["since"][part], self.parts["epoch"][part], -1
         )
         facts[:, STAMP] = block.columns[kept, ISSUED_AT]
-        inputs, is_label = samples.inputs_of(block, kept, size), block.is_label[kept]
+        inputs, is_label = samples.inputs_of(block, kept, size, self.cut), block.is_label[kept]
         risks.add(risks.labelled, inputs[is_label], facts[is_label])
         risks.add(risks.predicted, inputs[~is_label], facts[~is_label])
         self.case["unexplained"] += len(kept) - int(is_label.sum())

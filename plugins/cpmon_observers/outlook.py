@@ -63,30 +63,42 @@ class Outlook(NamedTuple):
 class Risks(Stateful):
     """The kept rows of all parts, and the trees that say how likely each set is to miss."""
 
-    state = ("pace", "labelled", "predicted", "trees", "spread")
+    state = ("pace", "labelled", "predicted", "trees", "slope", "spread")
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, classify: bool) -> None:
         self.pace = np.zeros(1, PACE)
         self.pace["needed"] = FEWEST
         self.labelled = Sample(min(_CELLS // width, _LABELS), width, labelled=True)
         self.predicted = Sample(_PREDICTIONS, width, labelled=False)
-        self.trees = Trees()
+        self.trees, self.slope = Trees(), 0.0
+        """`slope` is how far a classifier's own idea of a miss holds. It reaches beyond the labelled rows."""
+        self._classify = classify
         self.spread = {"looks": 0, "dispersion": 0.0}
         """How many times more the mean risk has varied from look to look than that of independent rows would."""
 
     def add(self, sample: Sample, inputs: Array, facts: Floats) -> None:
         if len(facts):
-            facts[:, RISK] = self.trees.predict(inputs)
+            facts[:, RISK] = self._risks(inputs)
             sample.add(inputs, facts)
+
+    def _risks(self, inputs: Array) -> Floats:
+        risks = self.trees.predict(inputs)
+        return risks + self.slope * inputs[:, -1] if self.slope else risks
 
     def fit(self, kind: int) -> None:
         """Fit the trees anew. The next fit follows when the labels have doubled, or have all been replaced."""
         labelled = self.labelled
         own = labelled.facts[:, KIND] == kind
         if own.sum() >= FEWEST:
-            self.trees.fit(read_only(labelled.inputs[own]), labelled.facts[own, MISSED].astype(np.float64))
+            inputs, missed = read_only(labelled.inputs[own]), labelled.facts[own, MISSED].astype(np.float64)
+            self.slope = 0.0
+            if self._classify and kind == BASELINE:
+                idea = inputs[:, -1] - inputs[:, -1].mean(dtype=np.float64)
+                self.slope = float(np.clip((idea * missed).sum() / ((idea**2).sum() + 0.1), 0, 1.25))
+                missed -= self.slope * idea
+            self.trees.fit(inputs, missed)
             for sample in (labelled, self.predicted):
-                sample.set_risks(self.trees.predict(sample.inputs))
+                sample.set_risks(self._risks(sample.inputs))
         self.pace["unfitted"], self.pace["needed"] = 0, max(own.sum(), FEWEST)
 
     def end_stretch(self) -> None:

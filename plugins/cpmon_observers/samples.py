@@ -52,14 +52,17 @@ class Sample(Stateful):
         self.facts = read_only(facts)
 
 
-def inputs_of(block: Block, rows: Ints, size: Floats) -> Array:
-    """Return some rows as the trees read them: features, what the model said, and the size of the set."""
+def inputs_of(block: Block, rows: Ints, size: Floats, cut: float) -> Array:
+    """Return some rows as the trees read them: features, what the model said, and the size of the set.
+
+    For classes the last input is the probability of those that have less than `cut`: the model's own idea of a miss.
+    """
     features = block.features[:, :: max(-(-block.features.shape[1] // MOST_FEATURES), 1)][rows]
-    return read_only(_joined(features, block.outputs[rows], size))
+    return read_only(_joined(features, block.outputs[rows], size, cut))
 
 
 def width_of(features: int, classify: bool) -> int:
-    return len(range(0, features, max(-(-features // MOST_FEATURES), 1))) + (4 if classify else 2)
+    return len(range(0, features, max(-(-features // MOST_FEATURES), 1))) + (5 if classify else 2)
 
 
 def evenly(rows: int, share: float) -> Ints:
@@ -68,9 +71,9 @@ def evenly(rows: int, share: float) -> Ints:
 
 
 @kernel
-def _joined(features: Array, outputs: Floats, size: Floats) -> Array:
+def _joined(features: Array, outputs: Floats, size: Floats, cut: float) -> Array:
     at, classes = features.shape[1], outputs.shape[1]
-    inputs = np.zeros((len(size), at + (4 if classes > 1 else 2)), np.float32)
+    inputs = np.zeros((len(size), at + (5 if classes > 1 else 2)), np.float32)
     for i in range(len(size)):
         for j in range(at):
             inputs[i, j] = features[i, j]
@@ -82,6 +85,8 @@ def _joined(features: Array, outputs: Floats, size: Floats) -> Array:
         inputs[i, at], inputs[i, at + 1] = size[i], first
         if classes > 1:
             inputs[i, at + 2], inputs[i, at + 3] = second, top
+            for k in range(classes):
+                inputs[i, at + 4] += outputs[i, k] * (outputs[i, k] < cut)
     return inputs
 
 
