@@ -39,6 +39,7 @@ def test_a_healthy_model_is_quiet_and_a_failing_one_raises_the_alarm(world, seed
     )
 
 
+@pytest.mark.slow
 def test_deliveries_whose_quick_labels_come_first_show_no_failure_and_no_drift():
     log = worlds.deliveries(0, days=4, per_day=30_000)
     assert "drift" in regimes(cpmon.replay(log, label_horizon=0).summary)
@@ -69,6 +70,7 @@ def test_labels_that_are_late_for_no_reason_are_not_held():
     assert summary["label_delay_seconds"] == pytest.approx(HOUR, rel=0.7)
 
 
+@pytest.mark.slow
 def test_the_shocks_that_stores_share_raise_no_alarm_with_or_without_timestamps():
     log = worlds.stores(0, days=120)
     assert alarms(cpmon.replay(log.drop("timestamp"), warmup=42_000).summary) == []
@@ -447,6 +449,7 @@ def test_a_sorted_calibration_set_does_as_well_as_any(key):
     assert monitor.status()["coverage"] > 0.87
 
 
+@pytest.mark.slow
 def test_a_warm_up_of_one_batch_is_lenient_and_says_so():
     summaries = [
         cpmon.replay(worlds.stores(seed, days=150, count=300), warmup=300, method="split").summary
@@ -523,6 +526,7 @@ def test_chargebacks_that_come_sooner_or_later_than_other_labels_raise_no_alarm(
     assert (summary["alarms"], summary["verdict"]) == ([], "ok")
 
 
+@pytest.mark.slow
 def test_auto_does_not_learn_from_the_first_labels_of_a_rush():
     rows = 300_000
     time, minutes = np.arange(rows) * 3000 / rows, 20 + 35 * np.random.default_rng(0).gamma(6, 1 / 6, rows)

@@ -112,6 +112,7 @@ def test_streak_shows_in_a_collector():
     assert registry.get_sample_value("cpmon_streak_longest", {"monitor": "m"}) == LONGEST
 
 
+@pytest.mark.slow
 def test_streak_shows_at_the_service(tmp_path, monkeypatch):
     installed = tmp_path / "site" / "streak-1.dist-info"
     installed.mkdir(parents=True)

@@ -95,7 +95,8 @@ def without_retries(summary):
     return kept | {"parts": [without_retries(part) for part in summary.get("parts", ())]}
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_calls_that_are_interrupted_anywhere_and_made_again_change_no_result(layout, seed, monkeypatch):
     # With small steps and little room, calls are long ones and tables are compacted often.

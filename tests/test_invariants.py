@@ -170,7 +170,7 @@ def test_resume_equals_run(task, method, seed, places, calibrates):
     assert (results, monitor.status()) == case.run()
 
 
-@pytest.mark.parametrize("method", ["auto", "nexcp+aci"])
+@pytest.mark.parametrize("method", ["auto", pytest.param("nexcp+aci", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("layout", list(LAYOUTS)[1:])
 @few
 @given(task=st.sampled_from(TASKS), seed=seeds, sizes=cuts, calibrates=st.booleans())

@@ -30,6 +30,7 @@ def test_the_listing_shows_kind_tasks_options_promise_and_assumption(cli):
         assert words in shown
 
 
+@pytest.mark.slow
 def test_check_exits_with_0_1_or_2(cli):
     passed = cli("plugins", "check", "lac")
     assert (passed.code, passed.out.splitlines()[-1]) == (0, "lac: 10 passed, 0 failed, 3 skipped")

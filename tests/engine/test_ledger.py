@@ -171,6 +171,7 @@ def test_waiting_labels_have_a_cap_and_the_oldest_give_way():
     assert figures(monitor, "labelled", "pending", "waiting_labels") == (1, 1, REMEMBERED - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("traffic", ["settled", "unlabelled", "orphans", "one id"])
 def test_state_stops_growing(traffic):
     monitor, sizes = calibrated(max_pending=1000), []

@@ -99,7 +99,9 @@ class Trial:
         self.differences += comparing.of_summary(wanted, found, tolerance, place)
 
 
-@pytest.mark.parametrize("saved_again", [False, True], ids=["opened", "saved_again"])
+@pytest.mark.parametrize(
+    "saved_again", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["opened", "saved_again"]
+)
 @pytest.mark.parametrize("name", cases("monitors"))
 def test_a_saved_monitor_goes_on(stored, tmp_path, name, saved_again):
     trial = Trial("monitors", name)
@@ -197,7 +199,11 @@ def service(stored, tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "then"),
     [(name, "opened") for name in cases("services")]
-    + [(name, "restarted") for name in cases("services") if name.startswith("killed")],
+    + [
+        pytest.param(name, "restarted", marks=pytest.mark.slow)
+        for name in cases("services")
+        if name.startswith("killed")
+    ],
 )
 def test_a_served_monitor_goes_on(service, name, then):
     trial, (end, monitor) = Trial("services", name), name.split("/")
@@ -212,6 +218,7 @@ def sender(registry, name, arrived=steps.START):
     return functools.partial(send, registry, name=name, arrived=arrived)
 
 
+@pytest.mark.slow
 def test_a_journal_of_two_releases_is_replayed(stored, tmp_path):
     """The service is killed again before its first snapshot, so that new entries follow the release's."""
     folder = shutil.copytree(stored("services") / "killed", tmp_path / "state")
@@ -232,6 +239,7 @@ def test_a_journal_of_two_releases_is_replayed(stored, tmp_path):
         trial.at_the_end(summaries[name])
 
 
+@pytest.mark.slow
 def test_an_old_journal_is_read_as_it_was_and_keeps_its_answers(stored, tmp_path, monkeypatch):
     """The monitors replay it with another `gamma`, so only the journal has the sets that were issued."""
     monkeypatch.setattr(journal_1, "_CELLS_AT_ONCE", steps.CELLS_AT_ONCE)

@@ -123,6 +123,7 @@ PASTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("past", PASTS)
 def test_no_earlier_oddity_hides_that_labels_have_stopped(past):
     log = PASTS[past].with_columns(label_timestamp=START + DAY * (DAYS + 0.999))

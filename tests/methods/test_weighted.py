@@ -30,6 +30,7 @@ def test_it_restores_coverage_without_labels(kind, window):
     assert 0.88 < blind_coverage(kind, "regression", "weighted", window=window) < 0.92
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_auto_moves_to_it_when_inputs_shift_and_labels_stop(task):
     rows = replay(unlabelled_from(make("two inputs move", task), CHANGE), "auto").rows[-1700:]

@@ -22,6 +22,7 @@ def test_healthy_served_sets_raise_at_most_one_alarm_in_100000_labels(alpha):
     assert len(audited((500_000, alpha), alpha=alpha)["alarms"]) <= 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calibration", [9, 30, 100, 1000])
 def test_the_spread_of_a_small_calibration_set_raises_no_more(calibration):
     rng, alarms = np.random.default_rng(calibration), 0
@@ -53,6 +54,7 @@ def test_the_baseline_alarms_within_a_median_of_200_labels_of_an_abrupt_drift(sh
     assert np.median(delays) <= 200
 
 
+@pytest.mark.slow
 def test_an_alarm_comes_as_fast_after_100000_quiet_labels_as_after_2000():
     def delay(quiet):
         summaries = (audited((quiet, 0.1), (1000, 0.3), seed=seed) for seed in range(11))

@@ -29,6 +29,7 @@ def losses(rows, label, alpha=0.1):
     return upper - lower + 2 / alpha * (np.maximum(lower - label, 0) + np.maximum(label - upper, 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("delay", "interval_score", "set_size", "worst_log", "coverage", "worst_window"),
     [(0, 0.75, 0.82, 1.05, 0.89, 0.84), (100, 0.88, 1.0, 1.1, 0.885, 0.65)],

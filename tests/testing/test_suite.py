@@ -36,6 +36,7 @@ BUILT_IN = [
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin" / "cpmon_tracker.py"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_built_in_conforms(name):
     assert_conforms(name)
@@ -319,6 +320,7 @@ def test_a_candidate_is_checked_for_the_thresholds_that_it_gets_while_not_picked
         checks.serves_as_candidate(trial)
 
 
+@pytest.mark.slow
 def test_the_finding_says_whether_batches_or_saving_made_the_difference():
     assert failures(CountsBatches)["finds_the_same"].startswith("In small batches")
     assert failures(LosesItsCount)["finds_the_same"].startswith("After a save and a load")
@@ -330,6 +332,7 @@ def test_a_failure_names_the_check_and_keeps_the_traceback():
     assert isinstance(caught.value.__cause__.__cause__, ZeroDivisionError)
 
 
+@pytest.mark.slow
 def test_a_skipped_check_says_why():
     other = type("Other", (Plugin,), {"name": "other"})
     for plugin, skipped in ((Raises, len(CHECKS) - 1), (other, 2 * len(CHECKS)), ("lac", 3)):
