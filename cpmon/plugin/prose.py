@@ -49,10 +49,11 @@ def moment(time: float | str | None, row: int | None = None) -> str:
     """Return a time to the minute, or else the row, or else nothing.
 
     >>> moment(1.79e9), moment("2026-09-21T00:00:00+00:00"), moment(None, 1200)
-    ('2026-09-21 14:13 UTC', '2026-09-21', 'row 1,200')
+    ('21 Sep 2026 14:13 UTC', '21 Sep 2026 00:00 UTC', 'row 1,200')
     """
     if text := time if isinstance(time, str) else iso(time):
-        return f"{text[:10]} {text[11:16]} UTC".removesuffix(" 00:00 UTC")
+        at = datetime.fromisoformat(text)
+        return f"{at.day} {at:%b %Y %H:%M} UTC"
     return "" if row is None else f"row {row:,}"
 
 

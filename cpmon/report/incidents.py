@@ -1,9 +1,9 @@
 """A summary's incidents, as the terminal and the pages list them."""
 
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 from cpmon.plugin import prose
+from cpmon.plugin.prose import moment
 from cpmon.watch.explanation import Summary, number
 from cpmon.watch.incidents import KINDS, NO_TIME
 
@@ -41,12 +41,6 @@ def verified(summary: Summary) -> dict[str, str]:
             f"{figures} on the latest predictions. It cannot see a change in the outcomes alone."
         )
     return found
-
-
-def moment(time: str | float) -> str:
-    """Return a time in words, from ISO 8601 in UTC or from seconds."""
-    at = datetime.fromisoformat(time) if isinstance(time, str) else datetime.fromtimestamp(time, UTC)
-    return f"{at.day} {at:%b %Y %H:%M} UTC"
 
 
 def _entry(incident: Summary) -> Entry:

@@ -10,6 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from cpmon.monitor import Monitor
+from cpmon.plugin.prose import moment
 from cpmon.replays import Replay
 from cpmon.report import incidents
 from cpmon.report.series import Snapshot, capture
@@ -84,6 +85,6 @@ def _templates() -> jinja2.Environment:
         explanation=explanation, incidents=incidents, policy=POLICY, listed=LISTED, refresh=REFRESH
     )
     templates.filters.update(
-        percent=explanation.percent, number=explanation.number, whole="{:,}".format, moment=incidents.moment
+        percent=explanation.percent, number=explanation.number, whole="{:,}".format, moment=moment
     )
     return templates

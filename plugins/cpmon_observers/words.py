@@ -69,11 +69,7 @@ def _what(finding: Finding, setup: Setup) -> str:
         f"The model was worse from {start}" if finding.is_over else f"The model has been worse since {start}"
     )
     own, frozen = finding.sizes[finding.served], finding.sizes[BASELINE]
-    growth = (
-        f", at {prose.number(round(own / frozen, 1))} times the size"
-        if 1.1 * frozen < own < 1e27 and frozen
-        else ""
-    )
+    growth = f", at {_times(own / frozen)}" if 1.1 * frozen < own < 1e27 and frozen else ""
     held = "" if finding.is_over else f", and the served sets hold only by adapting{growth}"
     return f"{trouble}{f' for {place}' * bool(place)}{held}. {prose.capital(shown)}".strip()
 
@@ -124,6 +120,10 @@ def _diagnosis(finding: Finding, setup: Setup) -> tuple[str, str]:
     )
 
 
+def _times(ratio: float) -> str:
+    return "about the same size" if 0.9 < ratio < 1.1 else f"{prose.number(round(ratio, 1))} times the size"
+
+
 def _stopgap(finding: Finding, setup: Setup) -> str:
     """Point to the monitor's own sets, if they hold where the served ones do not, and are of any use."""
     own, size, served = finding.standings[OWN], finding.sizes[OWN], finding.sizes[finding.served]
@@ -131,5 +131,5 @@ def _stopgap(finding: Finding, setup: Setup) -> str:
         return ""
     return (
         f"For now, serve the sets of {setup.monitor.config.method}, which have lately covered "
-        f"{prose.percent(1 - own.misses / own.labels)} at {prose.number(round(size / served, 1))} times the size. "
+        f"{prose.percent(1 - own.misses / own.labels)} at {_times(size / served)}. "
     )

@@ -59,7 +59,7 @@ def test_the_verdict_says_up_to_when_labels_are_in():
     assert day_of(summary["verified_until"]) == day_of(recent["end"]) == pytest.approx(15, abs=0.02)
     assert recent["low"] < summary["methods"]["baseline"]["recent_coverage"] < recent["high"]
     assert f"({recent['low']:.1%} to {recent['high']:.1%})" in explanation.headline(summary)
-    assert f"from {recent['start'][:10]}" in explanation.headline(summary)
+    assert "from 9 Jan 2026" in explanation.headline(summary)
 
 
 def test_coverage_a_little_low_on_few_labels_is_not_said_to_hold():
