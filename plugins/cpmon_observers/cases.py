@@ -89,9 +89,29 @@ class Cases(Stateful):
         if found := self._incidents.find(kind, _TOPIC, parts, episode["since"], mark):
             self._incidents.join(found)
             return found
+        if kind == "coverage" and (found := self._relapse(episode)):
+            self._incidents.join(found)
+            self._own.append(found)
+            return found
         details = self.findings.details(kind, [episode], None)
         self._own.append(self._incidents.open(kind, at=time, topic=_TOPIC, **details))
         return self._own[-1]
+
+    def _relapse(self, episode: Episode) -> int | None:
+        """Sets that have adapted to a fault may fail again, as when it ends. That takes up their incident again."""
+        home, past = episode["home"], self._episodes.past.get(str(episode["home"]), [])[-2 * TRACKS :]
+        faults = [
+            x for x in (*past, *self._episodes.at({home})) if x["track"] == BASELINE != episode["track"]
+        ]
+        start = min(
+            (x["since_row"] for x in faults if (x["cleared"] or _NEVER) >= episode["since_row"]),
+            default=_NEVER,
+        )
+        earlier = [
+            x["incident"] for x in past if x["track"] == episode["track"] and (x["cleared"] or 0) > start
+        ]
+        known = {each["id"] for each in self._incidents.listed if each["kind"] == "coverage"}
+        return next((id for id in reversed(earlier) if id in known), None)
 
     def review(self, facts: Review) -> None:
         """Renew the words of the open incidents, and of those that have closed since the last review."""

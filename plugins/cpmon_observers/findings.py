@@ -48,6 +48,7 @@ class Findings:
         timelines, strays = self._timelines, self._timelines.head["strays"][0]
         widest = self._widest(episodes)
         lead = min(widest, key=lambda each: (each["track"] == RARE, each["since"], each["since_row"]))
+        latest = [x for x in widest if (x["home"], x["track"]) == (lead["home"], lead["track"])][-1]
         where = self._where(widest)
         parts = {part for each in widest for part in self._parts(each)} if where else None
         if all(each["track"] == RARE for each in episodes):
@@ -56,7 +57,7 @@ class Findings:
             kind=kind,
             track=lead["track"],
             served=self.served(lead),
-            span=Span(*lead["span"]),
+            span=Span(*latest["span"]),
             since=lead["since"],
             since_row=lead["since_row"],
             is_over=all(each["cleared"] is not None for each in episodes),

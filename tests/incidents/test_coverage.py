@@ -1,5 +1,7 @@
 """One fault is one `coverage` incident, with the right date and place, until later labels show that it is over."""
 
+import re
+
 import numpy as np
 import polars as pl
 import pytest
@@ -279,3 +281,10 @@ def test_a_broken_input_is_the_cause_and_makes_no_second_ticket(served, kinds):
     for incident in summaries[18]["incidents"][1:]:
         assert "x_age" in incident["cause"]
         assert "do not calibrate" in incident["advice"]
+
+
+def test_sets_that_adapt_and_fail_again_in_one_fault_keep_their_incident():
+    log = LIVE.log(30, coverage=lambda day: 0.9 if day < 3 else 0.6 if day < 20 else 0.1)
+    summaries = live_through(monitor_of(method="aci", served="aci", options={"gamma": 0.0003}), log)
+    assert re.search("f+a+f", verdicts(summaries).replace("u", ""))
+    assert [each["kind"] for each in summaries[-1]["incidents"]] == ["coverage", "degraded"]
