@@ -166,6 +166,7 @@ def test_a_pinned_method_takes_rows_whose_features_are_missing_or_unreadable():
     assert calibrated(method="split").predict(rows)["lower"].null_count() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["stuck", "null", "months", "thousands", "-999", "a default", "renamed"])
 def test_a_fault_outlives_versions_and_calibrations_until_one_has_the_new_values(fault):
     values = FAULTS[fault][0]

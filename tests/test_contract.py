@@ -374,6 +374,7 @@ class ByEvent(OnlineMethod):
         return self.mean
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [1, 100])
 def test_a_correction_with_state_gets_every_threshold_under_auto(step):
     log, late = example_rows("regression", 600), announcing("late", Regime.adversarial, 250, 299)

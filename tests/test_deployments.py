@@ -23,6 +23,7 @@ def regimes(summary):
     return {change["regime"] for change in summary["regime_changes"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
     "world", [worlds.deliveries, worlds.stores, worlds.fraud, worlds.audited, worlds.canary]
@@ -206,6 +207,7 @@ def test_a_failing_horizon_is_named():
     assert {alarm["group"] for alarm in summary["alarms"]} == {"3"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "aci"])
 def test_several_alphas_give_nested_sets(method):
     rows = cpmon.replay(worlds.horizons(0, failing=True), **SETTINGS, method=method).rows
@@ -259,6 +261,7 @@ def figures(summary):
     return found | {"open": not (summary.get("cleared") or summary.get("closed"))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{}, {"label_delay": 700, "warmup": 1200}, {"label_delay": "30h", "method": "aci"}]
 )
@@ -272,6 +275,7 @@ def test_day_by_day_equals_the_whole(tmp_path, settings, named):
     assert figures(runs[-1].summary) == figures(whole.summary)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", [False, True])
 def test_a_run_that_is_repeated_changes_nothing_and_gets_its_first_answers(tmp_path, named):
     log = worlds.deliveries(0, days=3, per_day=60_000).with_columns(pl.col("prediction").shift(3))
@@ -322,6 +326,7 @@ def test_a_batch_job_writes_metrics_and_exits_with_1_on_an_alarm(tmp_path, comma
     assert 'cpmon_predictions_total{monitor="model"} 5000' in (tmp_path / "cpmon.prom").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lag", [10, 60])
 def test_weekly_versions_stay_in_the_verdict_while_their_labels_are_the_newest(lag):
     row = np.arange(150_000)
@@ -518,6 +523,7 @@ def test_days_whose_rows_are_sorted_by_chance_raise_no_alarm():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("honest_days", [0.01, 30])
 def test_chargebacks_that_come_sooner_or_later_than_other_labels_raise_no_alarm(honest_days):
     log = worlds.fraud(0, rows=40_000).with_columns(timestamp=worlds.START + pl.int_range(40_000) * DAY / 600)

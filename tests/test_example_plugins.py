@@ -50,6 +50,7 @@ def classified(random, shares, count):
     )
 
 
+@pytest.mark.slow
 def test_label_shift_covers_where_split_does_not():
     shifted = {"method": "label_shift", "options": {"ratios": RATIOS}, "plugins": [PLUGINS["label_shift"]]}
     coverage = []

@@ -124,6 +124,7 @@ def test_calls_that_are_interrupted_anywhere_and_made_again_change_no_result(lay
     assert stops > 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [1, 4])
 def test_an_interrupted_call_leaves_no_trace_unless_it_is_whole(steps, monkeypatch):
     monkeypatch.setattr("cpmon.calls.CELLS_AT_ONCE", 16 * 40 // steps)

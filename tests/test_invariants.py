@@ -99,6 +99,7 @@ def test_no_look_ahead(task, method, seed, row, delay):
     assert answers(first[: row + 1 - CALIBRATION]) == answers(second[: row + 1 - CALIBRATION])
 
 
+@pytest.mark.slow
 @everywhere
 @given(seed=seeds, sizes=cuts, calibrates=st.booleans())
 def test_cuts_do_not_matter(task, method, seed, sizes, calibrates):
@@ -106,6 +107,7 @@ def test_cuts_do_not_matter(task, method, seed, sizes, calibrates):
     assert case.run() == case.run(sizes) == case.run(None)
 
 
+@pytest.mark.slow
 @everywhere
 @given(seed=seeds, place=st.integers(1, CALIBRATION - 1))
 def test_cuts_of_the_calibration_rows_do_not_matter(task, method, seed, place):
@@ -128,6 +130,7 @@ def test_a_replay_is_the_live_monitor(task, method):
         assert figures(monitor, *keys) == tuple(result.summary[key] for key in keys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("method", ["auto", "nexcp+aci"])
 @pytest.mark.parametrize("named", [True, False])
@@ -170,6 +173,7 @@ def test_resume_equals_run(task, method, seed, places, calibrates):
     assert (results, monitor.status()) == case.run()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", pytest.param("nexcp+aci", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("layout", list(LAYOUTS)[1:])
 @few
@@ -185,6 +189,7 @@ def test_cuts_and_restarts_do_not_matter_in_any_layout(method, layout, task, see
     assert monitor.status() == status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", list(LAYOUTS)[1:])
 @few
 @given(seed=seeds, row=st.integers(CALIBRATION, CALIBRATION + ROWS - 2), delay=st.sampled_from([0, 40]))
@@ -229,6 +234,7 @@ def test_every_row_is_accounted_for(task, method, seed, stop, cap):
     assert json.loads(json.dumps(status, allow_nan=False)) == status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("method", ["auto", "dtaci"])
 def test_memory_is_bounded_by_the_windows_and_the_pending_rows(task, method):

@@ -389,6 +389,7 @@ def test_the_terminal_and_the_pages_speak_of_an_open_incident(kind, capsys, monk
         assert "Coverage holds" not in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["slice", "data"])
 def test_the_report_tells_the_part_with_the_incident_from_the_other(kind):
     page = words(report.html(two_versions(kind, on_part=True)))

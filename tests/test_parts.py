@@ -77,6 +77,7 @@ def test_samples_that_have_been_replaced_are_freed():
     assert held_after(lambda: again(30)) < 2 * held_after(lambda: again(3))
 
 
+@pytest.mark.slow
 def test_rows_that_are_set_aside_are_not_kept():
     monitor, rows = calibrated(), {"prediction": np.full(10_000, np.inf)}
     monitor.predict_one({"prediction": 0})

@@ -271,6 +271,7 @@ def test_a_replay_gives_a_shadow_each_days_label():
     assert result.rows["covered"].to_list() == [True] * 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("time", "grows", "late"),
     [

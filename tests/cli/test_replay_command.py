@@ -169,6 +169,7 @@ def test_a_frozen_baseline_fails_on_the_bike_log_where_auto_holds(cli, shared):
     assert methods["auto"]["coverage"] >= 0.89
 
 
+@pytest.mark.slow
 def test_retire_and_recalibrate_change_the_state_with_or_without_a_log(cli):
     versions = FRAME.with_columns(model_version=pl.when(pl.int_range(pl.len()) % 2 == 0).then(1).otherwise(2))
     first = ["--state", "s", "--method", "split", "--calibration", written(FRAME[:300], "held.csv")]

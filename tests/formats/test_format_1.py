@@ -166,6 +166,7 @@ def test_an_old_window_has_unknown_labels_and_features(stored):
     assert np.isnan(window.labels).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", cases("replays"))
 def test_a_daily_job_goes_on(stored, tmp_path, name):
     trial, folder = Trial("replays", name), shutil.copytree(stored("replays") / name, tmp_path / "state")

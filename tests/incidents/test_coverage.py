@@ -42,6 +42,7 @@ def test_ten_healthy_years_open_few_incidents(kind):
     assert sum(map(len, opened)) <= 3
 
 
+@pytest.mark.slow
 def test_neither_new_versions_nor_calibrations_nor_restarts_lose_the_evidence():
     def upkeep(monitor, day):
         monitor.calibrate(hold_out(day))

@@ -99,6 +99,7 @@ def test_a_file_that_is_cut_short_and_written_on_loses_no_row(app, log):
     assert app.read()["predictions"] == 55
 
 
+@pytest.mark.slow
 def test_random_writes_rotations_and_restarts(app, log):
     rng, text = random.Random(0), "".join(json.dumps(row) + "\n" for row in rows(0, 300))
     while text:
@@ -221,6 +222,7 @@ def test_files_that_are_gone_are_forgotten_in_time(follow, tmp_path, monkeypatch
     assert len(app.registry.store.positions()) <= 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", traffic.WRITERS)
 def test_each_format_gives_what_a_replay_does_with_restarts_inside_requests(follow, log, tmp_path, writer):
     made, format = traffic.requests(12), traffic.format_of(writer)

@@ -53,6 +53,7 @@ def test_a_replay(command):
     assert summary["methods"]["logged"]["coverage"] == pytest.approx(HITS[summary["warmup"] :].mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", SOURCES, ids=format_in)
 def test_a_source(source, request, monkeypatch):
     if "topics" in source:

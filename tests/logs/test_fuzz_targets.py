@@ -7,6 +7,7 @@ import pytest
 from logs import fuzz
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", fuzz.TARGETS)
 def test_damaged_input_gives_rows_or_an_input_error(name):
     rng, target = random.Random(0), fuzz.TARGETS[name]

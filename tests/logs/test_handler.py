@@ -60,6 +60,7 @@ def test_a_refused_row_never_raises_into_the_application(capsys):
     assert "the task is unclear" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_scikit_learn_example():
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sklearn_service.py"))
     features, minutes = example["deliveries"](150, seed=2)

@@ -50,6 +50,7 @@ def test_any_weight_goes_with_any_level_rule(weight, rule, delay):
     assert issued == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weight", ["weighted", "nexcp"])
 def test_weighted_aci_stays_exact_with_very_late_labels(weight):
     issued, expected = both(weight, "aci", 7000, arrivals(7000, "stragglers"), itertools.repeat(50))

@@ -51,6 +51,7 @@ def test_it_equals_its_definition(delay, alpha, window):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("window", "forgotten"), [(50, 5000), (None, float("inf"))])
 def test_todays_p_value_stands_in_only_where_the_window_is_gone(window, forgotten):
     scores, order = hostile_scores(12_050), arrivals(12_000, "stragglers")

@@ -136,6 +136,7 @@ def test_a_closed_loop_uses_the_latest_calibration_rounds_that_stay_exact(budget
     assert monitor.status()["guarantee"]["promise"] == "Coverage is at least 1 - alpha."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delay", DELAYS)
 @pytest.mark.parametrize("method", ["known_acquisition", "known_acquisition+aci"])
 def test_cuts_and_restarts_change_nothing(method, delay):
@@ -211,6 +212,7 @@ def test_policies_that_cannot_serve_are_refused(policies, item, message):
         threshold(started(policies, [0] * 9, range(9), items=[0] * 9), 1, item)
 
 
+@pytest.mark.slow
 def test_it_runs_from_the_command_line(tmp_path, command):
     table, initial, rounds = closed_loop(10)
     log = pl.concat([initial, rounds], how="diagonal")

@@ -75,6 +75,7 @@ def test_auto_covers_under_attack_with_finite_sets(kind, task):
     assert np.mean([rows["threshold"].is_infinite().mean() for rows in runs]) <= 0.005
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 300])
 def test_neither_cuts_nor_a_restart_matter(window):
     log = make("15% are attacked", rows=1200, change=500)

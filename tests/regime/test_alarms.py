@@ -17,6 +17,7 @@ def audited(*stretches, seed=0, alpha=0.1):
     return cpmon.replay(frame, alpha=alpha).summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alpha", [0.01, 0.1, 0.5])
 def test_healthy_served_sets_raise_at_most_one_alarm_in_100000_labels(alpha):
     assert len(audited((500_000, alpha), alpha=alpha)["alarms"]) <= 5

@@ -81,6 +81,7 @@ def test_it_reweights_when_inputs_move_as_labels_stop():
     assert np.mean(coverage["auto"]) >= 0.885
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alpha", [0.01, 0.1, 0.2])
 @pytest.mark.parametrize("labels", ["at once", "late", "in batches", "a tenth"])
 def test_it_covers_and_is_sharp_through_a_drift(alpha, labels):

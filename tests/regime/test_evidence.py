@@ -43,6 +43,7 @@ def test_each_kind_is_named_and_none_early(kind, task):
     assert not any(early)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "rows"), [("two inputs move", 70), ("noise doubles", 100), ("8% are attacked, one way", 110)]
 )
@@ -211,6 +212,7 @@ def test_neither_cuts_nor_a_restart_matter(source):
     assert cut.status()["regime_changes"] == whole.status()["regime_changes"] != []
 
 
+@pytest.mark.slow
 def test_real_logs_do_not_flap_and_the_shuffled_one_is_stationary(shared):
     for path in sorted((shared / "data" / "logs").glob("*.parquet")):
         count = len(story(pl.read_parquet(path)))

@@ -90,6 +90,7 @@ def test_many_incidents_are_cut_short(shown, parse):
     assert "and 147 more" in parse(pages.overview([result.summary])).text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("since", "settings", "rows"),
     [

@@ -83,6 +83,7 @@ def test_control_characters_are_spelt_out():
     assert r"a\u202eb" in report.html(cpmon.Monitor("a\u202eb"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "words"),
     [

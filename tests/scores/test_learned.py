@@ -42,6 +42,7 @@ def loss(log, last=2000, **settings):
     return (upper - lower + 20 * (np.maximum(lower - label, 0) + np.maximum(label - upper, 0))).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delay", [0, 100])
 @pytest.mark.parametrize("features", [0, 16, 500])
 def test_it_costs_little_where_there_is_nothing_to_learn(features, delay):

@@ -49,6 +49,7 @@ def calls(draw):
     return draw(st.lists(call, min_size=1, max_size=6))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::cpmon.CalibrationWarning")
 @given(calls())
 def test_any_json_is_taken_or_refused_and_the_journal_agrees(calls):

@@ -59,6 +59,7 @@ def test_one_row_has_the_result_columns_of_many(tmp_path, settings, extra):
         assert send(registry, "predict", rows[:1])["rows"] == send(registry, "predict", rows)["rows"][:1]
 
 
+@pytest.mark.slow
 def test_a_public_log_shows_the_counts_of_its_replay(tmp_path, shared):
     log = pl.read_parquet(shared / "data" / "logs" / "bike_hourly.parquet")
     expected = cpmon.replay(log, warmup=1000).summary

@@ -40,6 +40,7 @@ def state(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", traffic.TASKS)
 def test_restarts_change_nothing(tmp_path, task):
     rows, monitor = traffic.log(task, 900, change=600), cpmon.Monitor("m", warmup=200)
