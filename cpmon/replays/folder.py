@@ -89,7 +89,7 @@ class Folder:
         return (
             np.zeros(len(prints), np.bool_)
             if found is None
-            else np.isin(prints, found[FINGERPRINT].to_numpy())
+            else np.isin(prints, found[FINGERPRINT].to_numpy(), kind="sort")
         )
 
     def new_labels(self, labels: Floats, apart: int, awaited: Floats) -> tuple[Bools, Array]:

@@ -126,7 +126,9 @@ class Run(Stateful):
 
         fields, ids = self._in_order(fields, ids.with_columns(pl.Series(FINGERPRINT, prints)))
         order = ids[FINGERPRINT].to_frame()
-        fresh = np.isin(order[FINGERPRINT].to_numpy(), prints[new])
+        fresh = np.isin(
+            order[FINGERPRINT].to_numpy(), prints[new], kind="sort"
+        )  # NumPy 2.0's table overflows
         self._hold_strangers(fields[:, fresh])
         for group, _ in self._groups(fields):
             self._feeder(group).labels_follow = "labels" in self.examples
