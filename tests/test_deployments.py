@@ -10,6 +10,7 @@ import pytest
 import cpmon
 import worlds
 from cpmon.watch import explanation
+from traffic import uncut
 from worlds import DAY, HOUR
 
 SEEDS = [0, pytest.param(1, marks=pytest.mark.slow)]
@@ -246,21 +247,6 @@ def days_of(log):
     return log.with_columns(day=pl.col("timestamp") // DAY).partition_by("day", include_key=False)
 
 
-def figures(summary):
-    """Return what the cuts between runs cannot change. More summaries may raise and close an incident sooner."""
-    if isinstance(summary, list):
-        return sorted((figures(each) for each in summary), key=repr)
-    if not isinstance(summary, dict):
-        return summary
-    timed = ("row", "cleared") if "cleared" in summary else ("raised", "closed", "what", "advice")
-    found = {
-        key: figures(value)
-        for key, value in summary.items()
-        if key not in ("notes", "best_case", "verified_until", *timed)
-    }
-    return found | {"open": not (summary.get("cleared") or summary.get("closed"))}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{}, {"label_delay": 700, "warmup": 1200}, {"label_delay": "30h", "method": "aci"}]
@@ -272,7 +258,7 @@ def test_day_by_day_equals_the_whole(tmp_path, settings, named):
     whole = cpmon.replay(log, **settings)
     runs = [cpmon.replay(day, state=tmp_path, **settings) for day in days_of(log)]
     assert pl.concat([run.rows for run in runs]).equals(whole.rows)
-    assert figures(runs[-1].summary) == figures(whole.summary)
+    assert uncut(runs[-1].summary) == uncut(whole.summary)
 
 
 @pytest.mark.slow
@@ -284,7 +270,7 @@ def test_a_run_that_is_repeated_changes_nothing_and_gets_its_first_answers(tmp_p
     for day in (0, 2):
         again = cpmon.replay(days[day], state=tmp_path)
         assert again.rows.equals(runs[day].rows)
-        assert figures(again.summary) == figures(runs[-1].summary)
+        assert uncut(again.summary) == uncut(runs[-1].summary)
 
 
 def test_unlabelled_rows_stay_pending_until_a_later_run_brings_their_labels(tmp_path):
@@ -414,7 +400,7 @@ def test_labels_that_come_in_a_later_run_keep_their_delay_and_their_group(tmp_pa
             )
         )
     assert pl.concat([run.rows for run in runs]).drop("covered").equals(whole.rows.drop("covered"))
-    assert figures(runs[-1].summary) == figures(whole.summary)
+    assert uncut(runs[-1].summary) == uncut(whole.summary)
 
 
 def test_a_warm_up_whose_labels_come_in_later_runs_loses_none_and_a_day_may_be_empty(tmp_path):

@@ -35,6 +35,21 @@ def figures(monitor, *keys):
     return tuple(status[key] for key in keys)
 
 
+def uncut(summary):
+    """Return what the cuts between runs cannot change. More summaries may raise and close an incident sooner."""
+    if isinstance(summary, list):
+        return sorted((uncut(each) for each in summary), key=repr)
+    if not isinstance(summary, dict):
+        return summary
+    timed = ("row", "cleared") if "cleared" in summary else ("raised", "closed", "what", "advice")
+    found = {
+        key: uncut(value)
+        for key, value in summary.items()
+        if key not in ("notes", "best_case", "verified_until", *timed)
+    }
+    return found | {"open": not (summary.get("cleared") or summary.get("closed"))}
+
+
 def arrivals(rows, delay, seed=0):
     """Return pairs of whether an event is a label, and its row, in arrival order."""
     rng = np.random.default_rng(seed)

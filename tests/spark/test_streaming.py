@@ -16,9 +16,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import cpmon
 from clusters import collected, fleet, shuffled
-from cpmon.monitor import runtime_of
 from cpmon.watch.metrics import families
 from scripted import replayed
+from traffic import uncut
 
 pytestmark = pytest.mark.slow
 
@@ -100,11 +100,10 @@ def test_each_key_equals_a_live_monitor(uninterrupted):
     assert " ".join(results.columns) == "model id lower upper threshold method regime error"
     assert len(results) == 8000
     for (name,), events in EVENTS.partition_by("model", as_dict=True).items():
-        monitor = cpmon.Monitor(name)
+        monitor = cpmon.Monitor(name, served="baseline")
         wanted = live(events, monitor).sort("id")
         assert_frame_equal(results.filter(model=name).select(wanted.columns), wanted, check_exact=True)
-        runtime_of(monitor).serves = False
-        assert metrics.summaries()[name] == monitor.status()
+        assert uncut(metrics.summaries()[name]) == uncut(monitor.status())
 
 
 def test_a_restart_that_repeats_a_micro_batch(spark, adapter, query, uninterrupted):
