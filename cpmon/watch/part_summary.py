@@ -11,7 +11,7 @@ from cpmon.pipeline.forecaster import Forecaster, WarmUp
 from cpmon.pipeline.pipeline import Pipeline
 from cpmon.pipeline.router import Part
 from cpmon.plugin.kinds import Plugin, Regime
-from cpmon.plugin.observers import Assessment
+from cpmon.plugin.observers import LISTED, Assessment
 from cpmon.watch.figures import Summary, blank, headline, method_names, of_methods, of_slices
 from cpmon.watch.incidents import as_json, verdict_of, worst
 
@@ -52,7 +52,7 @@ def of_part(flow: "Flow", part: Part, level: int, incidents: list[Summary]) -> P
         "label_delay_seconds": _number(labels.delay_seconds),
         "label_horizon_seconds": _number(labels.horizon_seconds),
         "last_label_time": _number(labels.last_label_time),
-        "alarms": alarms_of(assessments, names, result["served"]),
+        "alarms": alarms_of(assessments, names, result["served"])[-LISTED:],
     }
     if part.pipelines:
         result |= _of_pipeline(part.pipelines[level], layout.schema.classes)

@@ -131,7 +131,7 @@ SOURCES = {
     "incidents": (incidents, "Since 26 Nov 2023"),
     "regression": (lambda: cpmon.replay(simulator.deliveries(), warmup=2000), "Coverage has been failing"),
     "classification": (lambda: cpmon.replay(log("classification", 4000)), "Coverage holds"),
-    "versions": (versions, "For version v2"),
+    "versions": (versions, "version v2, target 90%"),
     "empty": (cpmon.Monitor, "No predictions have come yet"),
 }
 

@@ -165,14 +165,19 @@ def test_ten_million_rows_with_every_list_full_stay_under_6_mb():
             "label": label,
         }
         monitor.record(pl.DataFrame(rows))
+    alarms = runtime_of(monitor).flow.watch.levels[0].observers["alarms"]
+    monitor.status()
     for part in runtime_of(monitor).flow.router.parts():
-        # No log makes the detector change its mind this often.
+        # No log makes the alarms or the detector change their minds this often.
+        for row in range(0, 1_250_000, 1250):
+            episode = alarms.episodes.begin(alarms.timelines.own(part.number), 0, row)
+            alarms.episodes.end(episode, row + 100)
         for row in np.sort(rng.integers(1_250_000, size=1000)).tolist():
             change = {"row": row, "regime": rng.choice([*Regime.__members__]).item(), "method": "split"}
             part.pipelines[0].changes.append(change | {"why": "so " * 20, "evidence": "moved " * 50})
     summary = monitor.status()
     assert summary["predictions"] == 10_000_000
-    assert all(len(part["alarms"]) == 1000 for part in summary["parts"])
+    assert [len(part["alarms"]) for part in summary["parts"]] == [1000] * 8
     size = len(report.html(monitor).encode())
     print(f"{size:,} bytes")
     assert size < 6e6
