@@ -92,6 +92,10 @@ def recalibrate(monitor):
 def without_retries(summary):
     """A call that was interrupted after it had taken effect brings its rows again, as repeats or rejected ones."""
     kept = {key: value for key, value in summary.items() if key not in AGAIN}
+    # A `blind` incident's words count those rows too.
+    kept["incidents"] = [
+        each | {"what": each["kind"] == "blind" or each["what"]} for each in summary["incidents"]
+    ]
     return kept | {"parts": [without_retries(part) for part in summary.get("parts", ())]}
 
 

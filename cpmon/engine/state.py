@@ -56,8 +56,11 @@ def duplicate(tree: Any) -> Any:
 
 def conformed(saved: Array, dtype: np.dtype[Any]) -> Array:
     """Return saved records in today's layout: fields are matched by name, and new ones are zero."""
-    if saved.dtype == dtype or not (saved.dtype.names and dtype.names):
+    if not (saved.dtype.names and dtype.names):
         return saved
+    if saved.dtype == dtype:
+        # A file does not say that its records are aligned, and numba would compile again for them.
+        return saved.view(dtype)
     records = np.zeros(saved.shape, dtype)
     for name in set(saved.dtype.names) & set(dtype.names):
         records[name] = saved[name]

@@ -289,3 +289,11 @@ def test_sets_that_adapt_and_fail_again_in_one_fault_keep_their_incident():
     summaries = live_through(monitor_of(method="aci", served="aci", options={"gamma": 0.0003}), log)
     assert re.search("f+a+f", verdicts(summaries).replace("u", ""))
     assert [each["kind"] for each in summaries[-1]["incidents"]] == ["coverage", "degraded"]
+
+
+def test_loaded_timelines_have_the_very_type_that_their_kernels_take():
+    """Equal types that differ in this flag pass in a process that has compiled for one, and fail in a new one."""
+    monitor = monitor_of()
+    live_through(monitor, LIVE.log(2))
+    timelines = cpmon.monitor.runtime_of(reloaded(monitor)).flow.watch.levels[0].observers["alarms"].timelines
+    assert all(each.dtype.isalignedstruct for each in (timelines.of(0), timelines.series, timelines.parts))
