@@ -127,7 +127,8 @@ class Performance(Observer):
             points.append(place | {"labelled": int(labels)} | self._named(figures))
         found = now | {"labelled": recent.shape[1], "calibration": start, "timeline": points}
         positive = {"positive": self.setup.classes[1]} if self._binary else {}
-        return now | {f"calibration_{key}": x for key, x in start.items()} | {"performance": found | positive}
+        gauges = dict.fromkeys(self.gauges) | now | {f"calibration_{key}": x for key, x in start.items()}
+        return gauges | {"performance": found | positive}
 
 
 def _summed(steps: Floats) -> Floats:
