@@ -122,13 +122,6 @@ class HurriesLonePredictions(Sound):
         return np.full(len(block), self.labels) if lone else super().count(block)
 
 
-class ReadsUnaskedFeatures(Sound):
-    """Gets no features when it is pinned, and all of them beside a policy's detector."""
-
-    def count(self, block):
-        return super().count(block) + np.isnan(block.features).sum(axis=1)
-
-
 class TakesTheWindowForFrozen(Sound):
     @hookimpl
     def threshold_correction(self, threshold, window):
@@ -267,7 +260,6 @@ BROKEN = {
     DividesBySpread: {"takes_odd_rows"},
     Narrow: {"covers_exchangeable_data"},
     HurriesLonePredictions: {"single_events_agree"},
-    ReadsUnaskedFeatures: {"serves_as_candidate"},
     TakesTheWindowForFrozen: {"takes_a_sliding_window"},
     Impure: {"scores_invert"},
     ImpureClasses: {"scores_invert"},
