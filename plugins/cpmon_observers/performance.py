@@ -64,9 +64,9 @@ class Performance(Observer):
         self._dated = self._dated if self._steps.size else not math.isnan(time[0])
         numbers = np.floor((time if self._dated else issued.made_at[places]) / self._step)
         runs = np.flatnonzero(np.diff(numbers, prepend=np.nan) != 0)
-        steps = np.vstack(
-            [numbers[runs], *(np.add.reduceat(x, runs, dtype=float) for x in self._terms(*reduced))]
-        )
+        with np.errstate(all="ignore"):
+            sums = [np.add.reduceat(terms, runs, dtype=float) for terms in self._terms(*reduced)]
+        steps = np.vstack([numbers[runs], *sums])
         self._steps = _summed(np.hstack([self._steps, steps]))
         while self._steps.shape[1] > _POINTS:
             self._steps[0] //= 2
