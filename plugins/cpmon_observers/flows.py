@@ -13,7 +13,8 @@ from cpmon.plugin import scan
 
 _SHORTEST, _SHORTEST_AT_FIRST, _FIRST = 26 / 24, 3.5, 8.0
 """The days that any silence may last, and how long during the first days of labels, before a weekend has been seen."""
-ROWS_A_DAY = 3000
+ROWS_A_SILENT_DAY = 3000
+"""Where rows have no times, a day of silence is so many predictions."""
 _LONGER = 2.5
 """A silence may last so many times as long as the longest usual one."""
 EXPECTED, TRICKLE, _ENOUGH = 50, 0.05, 200
@@ -89,7 +90,7 @@ def _advance(flow: Any, time: float) -> None:
     flow["rows"] += 1
     step = time - flow["now"]
     if not flow["dated"]:
-        flow["elapsed"] += 1 / ROWS_A_DAY
+        flow["elapsed"] += 1 / ROWS_A_SILENT_DAY
     elif step < -_JUMP:
         # Once they are outnumbered, the rows of the last jump are taken to be misdated.
         flow["stale_rows"] += 1

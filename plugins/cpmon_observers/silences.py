@@ -6,7 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpmon.plugin import Array, Bools, Floats, Ints, Issued, Stateful, grown, scan
-from cpmon_observers.flows import EXPECTED, FLOW, ROWS_A_DAY, TRICKLE, label, patience, predict, share_of
+from cpmon_observers.flows import (
+    EXPECTED,
+    FLOW,
+    ROWS_A_SILENT_DAY,
+    TRICKLE,
+    label,
+    patience,
+    predict,
+    share_of,
+)
 from cpmon_observers.timeline import DAY
 
 ALL = 0
@@ -59,7 +68,9 @@ class Silences(Stateful):
         for flow in (self._flows[number] for number in {ALL, *self._routes[part]} if rows):
             flow["rows"] = flow["rows_before"] = flow["rows"] + rows
             flow["labels"] += labels
-            flow["lag"] = flow["elapsed"] = flow["began"] = flow["flowing_since"] = flow["rows"] / ROWS_A_DAY
+            flow["lag"] = flow["elapsed"] = flow["began"] = flow["flowing_since"] = (
+                flow["rows"] / ROWS_A_SILENT_DAY
+            )
 
     def _number(self, *names: str | None) -> int:
         if names not in self._numbers:
