@@ -60,6 +60,8 @@ class Config(pydantic.BaseModel):
     """The regime's detector, or several. The first that sees a change names the regime."""
     observers: Names = ()
     """Observers to run beside the default ones."""
+    examples: bool = True
+    """Whether incidents show some of their rows, with ids, outputs and labels."""
     served: str | None = None
     """The watched method that the verdict follows: the monitor's method, `baseline` or `logged`. By default the
     rows and calls show which sets the model's users get."""
@@ -119,7 +121,16 @@ class Config(pydantic.BaseModel):
             )
 
 
-ADJUSTABLE = ("name", "max_pending", "max_age_days", "label_horizon", "max_groups", "max_versions", "served")
+ADJUSTABLE = (
+    "name",
+    "max_pending",
+    "max_age_days",
+    "label_horizon",
+    "max_groups",
+    "max_versions",
+    "served",
+    "examples",
+)
 """The settings that can change while a monitor runs."""
 
 

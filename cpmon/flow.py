@@ -24,6 +24,7 @@ from cpmon.engine.records import NONE
 from cpmon.engine.sets import ORIGIN
 from cpmon.engine.state import Stateful
 from cpmon.inputs.classes import Classes
+from cpmon.inputs.ids import RecentIds
 from cpmon.inputs.layout import Layout
 from cpmon.inputs.single import SingleRows
 from cpmon.labels.gate import Gate
@@ -79,6 +80,7 @@ class Flow(Stateful):
         self.layout = layout = Layout(config, schema, classes, forecasts, list(needs.values()), features)
         layout.needs_features = not readers <= set(DEFAULT_OBSERVERS)
         self.single, self.queue = SingleRows(layout), Queue(layout.width)
+        self.ids = RecentIds()
         names = [[spec.name for spec in recipe.candidates if forecasts] for recipe in recipes]
         screen = recipes[0].screen.name if recipes[0].screen else None
         self.results = Results(layout, names, WarmUp.method if forecasts else "logged", screen)
@@ -95,7 +97,7 @@ class Flow(Stateful):
             for level, alpha in enumerate(config.alpha)
         ]
         stages = Stages(layout, ledger, self.gate, self._issuer, self._backlog, transaction)
-        self.router, self.watch = Router(stages, recipes, setups), Watch(recipes, setups)
+        self.router, self.watch = Router(stages, recipes, setups), Watch(recipes, setups, layout)
 
         self.room = 0
         """So many events can enter before `tidy` or `make_room` must be called."""
@@ -177,9 +179,8 @@ class Flow(Stateful):
 
     def _report(self, events: Floats, outcomes: Ints) -> None:
         if len(unused := np.flatnonzero(outcomes > Outcome.UNKNOWN_CLASS)):
-            rows = set_aside(
-                events, outcomes, unused, self.results.reason, self.layout.groups.name, self.clock
-            )
+            names = self.results.reason, self.layout.groups.name
+            rows = set_aside(events, outcomes, unused, *names, self.clock, self.ids.finder())
             self._backlog.notify(Notice("set_aside", (rows,)))
 
     # Undoing a call
@@ -207,10 +208,10 @@ class Flow(Stateful):
                 if self.layout.forecasts:
                     origin = self.ledger.answers.values[:, ORIGIN][item.tags["record"]]
                     self.router.calibrator.recent.take(item, self.results.is_screened(origin))
+                ids = self.ledger.records.values["first"][item.tags["record"]], self.ids.finder()
                 for level in range(len(self.watch.levels)):
-                    notices.append(
-                        Notice("observe", (judge(item, self._issuer, level, self.clock, names),), level)
-                    )
+                    issued = judge(item, self._issuer, level, self.clock, names, *ids)
+                    notices.append(Notice("observe", (issued,), level))
             elif item.hook == "restart":
                 part, calibration = item.arguments
                 group, version = names(part)
@@ -251,6 +252,7 @@ class Flow(Stateful):
         transaction.begin()
         self.catch_up()
         transaction.commit()
+        self.ids.age()
         if not events or self._unwatched >= max(_EVENTS_PER_COPY * len(self.router.numbered), 4 * events):
             self._unwatched = 0
         transaction.release([self.watch] if self._unwatched else [])
@@ -280,6 +282,7 @@ class Flow(Stateful):
     def rest(self) -> None:
         """Between calls: free the memory that only a busy monitor needs."""
         self.tidy()
+        self.ids.age()
         self._transaction.begin()
         self._backlog.new_page(0)
         self._transaction.commit()

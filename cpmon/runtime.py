@@ -13,7 +13,7 @@ import polars as pl
 
 from cpmon.calls import SINGLE, Calls, warn
 from cpmon.config import ADJUSTABLE, configure
-from cpmon.engine.events import LABEL, OWN_LABEL, gather, given_labels
+from cpmon.engine.events import KEY, LABEL, OWN_LABEL, gather, given_labels
 from cpmon.engine.jit import Floats, Ints
 from cpmon.engine.records import MAX_WAITING
 from cpmon.errors import InputError, PluginError
@@ -26,7 +26,7 @@ from cpmon.inputs.tables import Rows, as_text, to_frame
 from cpmon.inputs.vocabulary import LONGEST_NAME
 from cpmon.pipeline import pieces, queue
 from cpmon.pipeline.calibrator import Recalibration
-from cpmon.pipeline.results import Prediction, Receipt, identity
+from cpmon.pipeline.results import Prediction, Receipt, identity, ids_of
 from cpmon.pipeline.router import unknown_version
 from cpmon.plugin.catalogue import Catalogue
 from cpmon.plugin.kinds import Plugin, Schema
@@ -68,7 +68,7 @@ class Runtime(Calls):
             return ids.with_columns(**dict.fromkeys(("threshold", "method", "regime")))
 
         def predict() -> pl.DataFrame:
-            fields = self._read(frame)
+            self._note_ids(fields := self._read(frame), frame)
             if len(frame) and not self._serves:
                 self._start_serving()
             answers = self._enter_rows(fields)[0]
@@ -78,7 +78,8 @@ class Runtime(Calls):
 
     def record(self, rows: Rows) -> Receipt:
         def record() -> Receipt:
-            outcomes = self._enter_rows(self._read(frame))[1]
+            self._note_ids(fields := self._read(frame), frame)
+            outcomes = self._enter_rows(fields)[1]
             return self.started.results.receipt(outcomes, len(frame))
 
         return self._call(2 * len(frame), record) if len(frame := self._frame(rows)) else _NOTHING
@@ -119,6 +120,7 @@ class Runtime(Calls):
                 self.observe([{**dict(parts), self.config.label: label}])
                 return
             if flow and event[LABEL] == event[LABEL]:
+                flow.ids.new.loose[event[KEY]] = id
                 if self.clock == self.clock:
                     self._feed(np.array([event]))
                 else:
@@ -130,8 +132,8 @@ class Runtime(Calls):
         """Return the fields of predictions. The first rows that can be read settle the monitor's columns."""
         return self._call(0, lambda: self._read(frame))
 
-    def read_labels(self, frame: pl.DataFrame) -> Floats:
-        """Return the fields of the labels that are not null."""
+    def read_labels(self, frame: pl.DataFrame) -> tuple[Floats, pl.Series]:
+        """Return the fields of the labels that are not null, and their ids."""
         return self._call(0, lambda: self._read_labels(frame))
 
     def calibrate_fields(self, fields: Floats) -> Receipt:
@@ -296,9 +298,13 @@ class Runtime(Calls):
             self._transaction.set(self, "_early", [])
         return fields
 
-    def _read_labels(self, frame: pl.DataFrame) -> Floats:
+    def _read_labels(self, frame: pl.DataFrame) -> tuple[Floats, pl.Series]:
         fields = self._read_with(self.started.layout.read_labels, frame)
-        return fields if len(given := given_labels(fields)) == len(frame) else fields.take(given, axis=1)
+        ids, given = ids_of(frame, Header(frame.columns, self.config)), given_labels(fields)
+        return (fields, ids) if len(given) == len(frame) else (fields.take(given, axis=1), ids[given])
+
+    def _note_ids(self, fields: Floats, frame: pl.DataFrame) -> None:
+        self.started.ids.new.add(fields[KEY], ids_of(frame, Header(frame.columns, self.config)))
 
     def _read_with(self, reader: Callable[[pl.DataFrame], Floats], frame: pl.DataFrame) -> Floats:
         flow = self.started
@@ -318,7 +324,8 @@ class Runtime(Calls):
     def _observe(self, frame: pl.DataFrame) -> Receipt:
         if self.flow is None:
             return self._keep_early(frame)
-        fields, step, outcomes = self._read_labels(frame), self._step(), [np.zeros(0, np.int64)]
+        (fields, ids), step, outcomes = self._read_labels(frame), self._step(), [np.zeros(0, np.int64)]
+        self.flow.ids.new.add(fields[KEY], ids)
         for first in range(0, fields.shape[1], step):
             places = np.arange(first, min(first + step, fields.shape[1]))
             outcomes.append(self._enter(gather(fields, places, self.flow.layout.width))[1].copy())
@@ -338,6 +345,10 @@ class Runtime(Calls):
     def _predict_one(self, flow: Flow, name: Any, event: list[float]) -> Prediction:
         if not self._serves:
             self._start_serving()
+        flow.ids.new.loose[event[KEY]] = name
+        if flow.single.fresh:
+            self._transaction.undo.append((flow.layout.spellings.checkpoint(),))
+            flow.single.note_fresh()
         if event[LABEL] != event[LABEL]:
             self._enter_queue(flow, event)
         else:

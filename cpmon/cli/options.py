@@ -65,6 +65,7 @@ _SHARED_FLAGS: dict[str, tuple[Any, str, str]] = {
     "max_pending": (int, "N", "How many predictions may await a label."),
     "label_horizon": (str, "TIME", "The time within which labels come, if not to be estimated."),
     "observers": (str, "NAMES", "Observers to run beside the default ones, as in a,b."),
+    "examples": (bool, "", "Whether incidents show some of their rows, as they do by default."),
     "served": (str, "NAME", "The sets that the verdict follows: the method's name, baseline or logged."),
     "detector": (str, "NAMES", "The regime's detector, or several, as in evidence,mine."),
     "seed": (int, "N", "Seeds the scores that are randomised."),

@@ -36,6 +36,7 @@ from cpmon.inputs import cells
 from cpmon.inputs.cells import NAN, Cells
 from cpmon.inputs.classes import Classes
 from cpmon.inputs.columns import ID_SEPARATOR, Header, joined_id
+from cpmon.inputs.spellings import Spellings
 from cpmon.inputs.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ class Layout(Stateful):
         "groups": "groups",
         "versions": "versions",
         "segments": "segments",
+        "spellings": "spellings",
         "reads_id_time": "reads_id_time",
     }
 
@@ -100,6 +102,7 @@ class Layout(Stateful):
         self.derived = {field: need for field, need in enumerate(needs, self.needs_at) if need.derive}
 
         self.groups, self.versions, self.segments = Vocabulary(), Vocabulary(), Vocabulary()
+        self.spellings = Spellings(len(features))
         self.reads_id_time = True
         """Whether a timestamp that is part of the id counts as a time. Release 0.1.0 made keys of its spelling."""
 
@@ -266,8 +269,10 @@ class Layout(Stateful):
         vocabularies, votes = (self.groups, self.versions, self.segments), self.votes.copy()
         known = [len(each.names) for each in vocabularies]
         classes = duplicate(self.classes.export()) if self.classes and self.classes.learns else None
+        forget_spellings = self.spellings.checkpoint()
 
         def roll_back() -> None:
+            forget_spellings()
             self.votes = votes
             for vocabulary, count in zip(vocabularies, known, strict=True):
                 vocabulary.truncate(count)
@@ -303,10 +308,15 @@ class Layout(Stateful):
                 text = column.is_not_null().to_numpy()
             self.votes[feature] += np.count_nonzero(~np.isnan(values) & ~text), np.count_nonzero(text)
             if not self.settled(feature):
-                return Cells(np.where(text, cells.by_value(column, cells.category).values, values))
+                return Cells(
+                    np.where(text, self._categories(feature, column).values, values) if text.any() else values
+                )
         numbers, others = self.votes[feature]
-        read = cells.by_value(column, cells.category) if others > numbers else cells.numbers(column)
+        read = self._categories(feature, column) if others > numbers else cells.numbers(column)
         return read if self.needs_features else Cells(read.values)
+
+    def _categories(self, feature: int, column: pl.Series) -> Cells:
+        return cells.by_value(column, self.spellings.reader(feature))
 
     def _open_bounds(self, fields: Floats, columns: list[pl.Series]) -> None:
         """JSON writers turn infinity into null, so a null bound beside another is open. NaN is a fault."""

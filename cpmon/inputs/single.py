@@ -5,6 +5,7 @@ new group, version, segment or class, so reading here never changes the monitor.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -38,12 +39,6 @@ def _bound(value: Any) -> float:
     return bound
 
 
-def _category(value: Any) -> float:
-    if (text := as_text(value)) and "[" in text and isinstance(parsed(text), list):
-        raise TypeError("a list of one value stands for that value")
-    return cells.category(text)
-
-
 def _key(name: Any) -> tuple[float, float]:
     if type(name) in (str, int) and (text := str(name).strip().encode()):
         return key_of(text, 0, len(text))
@@ -67,6 +62,8 @@ class SingleRows:
         self._id: Callable[[Mapping[str, Any]], Any] | None = None
         self._set: str | None = None
         self._binary = False
+        self.fresh: dict[int, str | None] = {}
+        """The categories of the last row that the layout has yet to note, by feature."""
         parts = Header(layout.config.id, layout.config)
         self._time_at = parts.names.index(time) if (time := layout.id_time(parts)) else None
 
@@ -74,7 +71,7 @@ class SingleRows:
         """Return the row's id and fields."""
         if tuple(row) != self._keys:
             self._plan(tuple(row))
-        event = self._blank.copy()
+        event, self.fresh = self._blank.copy(), {}
         for field, key, read in self._steps:
             value = row[key]
             event[field] = value if type(value) is float and read is _number else read(value)
@@ -119,12 +116,25 @@ class SingleRows:
         if layout.is_named(field):
             return lambda value: layout.code(field, as_text(value), learn=False)
         if field >= layout.features_at:
-            numbers, others = layout.votes[field - layout.features_at]
-            settled = layout.settled(field - layout.features_at)
-            return (_category if others > numbers else _number) if settled else self._unsettled
+            numbers, others = layout.votes[feature := field - layout.features_at]
+            if not layout.settled(feature):
+                return self._unsettled
+            return partial(self._category, feature) if others > numbers else _number
         if layout.logged_at <= field < layout.needs_at:
             return _bound
         return self._label if field == LABEL else cells.seconds if field in (TIME, LABEL_TIME) else _number
+
+    def _category(self, feature: int, value: Any) -> float:
+        if (text := as_text(value)) and "[" in text and isinstance(parsed(text), list):
+            raise TypeError("a list of one value stands for that value")
+        if self._layout.spellings.is_fresh(feature, code := cells.category(text)):
+            self.fresh[feature] = text
+        return code
+
+    def note_fresh(self) -> None:
+        while self.fresh:
+            feature, text = self.fresh.popitem()
+            self._layout.spellings.reader(feature)(text)
 
     def _unsettled(self, value: Any) -> float:
         """A feature's first values settle its type, which is the layout's work."""

@@ -54,10 +54,15 @@ def rejections(reasons: Counter[str]) -> dict[str, int]:
     return {reason: count for reason, count in sorted(reasons.items()) if reason not in _NOT_REJECTED}
 
 
+def ids_of(frame: pl.DataFrame, header: Header) -> pl.Series:
+    """Return the rows' ids as users are shown them."""
+    parts = header.ids()
+    return joined_id(frame, parts, "|") if parts else pl.repeat(None, len(frame), dtype=pl.String, eager=True)
+
+
 def identity(frame: pl.DataFrame, header: Header) -> pl.DataFrame:
     """Return the columns that say which prediction a result is for: the id, its parts, the group and the version."""
-    parts = header.ids()
-    ids = joined_id(frame, parts, "|") if parts else pl.repeat(None, len(frame), dtype=pl.String, eager=True)
+    parts, ids = header.ids(), ids_of(frame, header)
     others = [*(parts if len(parts) > 1 else ()), header.role("by"), header.role("model_version")]
     taken = {None, *Prediction._fields, "covered"}
     return pl.DataFrame(

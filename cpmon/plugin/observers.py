@@ -6,8 +6,9 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from cpmon.config import Config
-from cpmon.engine.block import Block
+from cpmon.engine.block import LOGGED, Block
 from cpmon.engine.jit import Bools, Floats, Ints
+from cpmon.engine.sets import BASELINE, OWN
 from cpmon.plugin.kinds import Plugin
 
 LISTED = 1000
@@ -49,6 +50,15 @@ class Issued(NamedTuple):
     """The present in seconds, where the caller keeps it, as the service does. Otherwise it is NaN."""
     names: Callable[[int], tuple[str | None, str | None]]
     """Returns the group and the model version of a part."""
+    baseline: Floats
+    """As `sets`, for those frozen at calibration. In an audit they mean nothing."""
+    ids: Callable[[Ints], list[str | None]]
+    """Returns the ids of these events. A label that comes a second time, as evidence, may have none."""
+
+    def sets_of(self, method: int) -> Floats:
+        """Return the sets of a watched method, in the form of `sets`. They are valid where `size` is."""
+        logged = self.block.columns[:, LOGGED : LOGGED + self.sets.shape[1]]
+        return self.sets if method == OWN else self.baseline if method == BASELINE else logged
 
     @property
     def made_at(self) -> Ints:
@@ -79,6 +89,8 @@ class SetAside(NamedTuple):
     followed: Bools
     """Whether a prediction of the row's group is among those."""
     clock: float
+    ids: Callable[[Ints], list[str | None]]
+    """Returns the ids of the rows at these places."""
 
 
 class Calibration(NamedTuple):
@@ -123,6 +135,12 @@ class Serving(Protocol):
 
     def served(self, part: int) -> int:
         """Return the watched method whose sets the model's users get."""
+
+    def category(self, feature: int, code: float) -> str | None:
+        """Return the name behind a feature's code. Among very many, one that has long not come is forgotten."""
+
+    def segment(self, code: int) -> str | None:
+        """Return the name behind a code in the column `segment`, or None for those past `max_segments`."""
 
 
 class Standing(NamedTuple):

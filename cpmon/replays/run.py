@@ -30,6 +30,7 @@ from cpmon.pipeline.results import identity
 from cpmon.replays import folder, schedule
 from cpmon.replays.feeder import Feeder
 from cpmon.replays.folder import FINGERPRINT, Folder
+from cpmon.replays.held_ids import HeldIds
 from cpmon.replays.labels import Labels
 from cpmon.runtime import Runtime
 
@@ -53,6 +54,7 @@ class Run(Stateful):
         self.examples: dict[str, Any] = {}
         """An id of the log, and one of the labels."""
         self._label_frames: Iterable[pl.DataFrame] = ()
+        self._ids = HeldIds(runtime)
         self._latest, self._calibration = -np.inf, ""
 
     def calibrate(self, frame: pl.DataFrame) -> None:
@@ -89,6 +91,7 @@ class Run(Stateful):
     def push(self, frame: pl.DataFrame, last: bool, progress: Callable[[int], None]) -> pl.DataFrame:
         """Replay one chunk, and return its result rows."""
         fields, ids = self._read(frame)
+        self._ids.add(fields[KEY], ids["id"])
         return self._replay(*self._in_order(fields, ids), last, progress)
 
     def resume(
@@ -99,7 +102,7 @@ class Run(Stateful):
         before_save: Callable[[], None],
     ) -> pl.DataFrame:
         """Replay what the folder has not seen of a log, save the folder, and return the log's result rows."""
-        fields, ids = self._read(frame)
+        fields, ids = self._read(frame, resumes=True)
         assert self.header is not None
         named = bool(self.header.ids())
         prints = folder.row_prints(fields, self.runtime.started.layout, named)
@@ -114,6 +117,8 @@ class Run(Stateful):
         new = ~state.seen(prints)
         if not named:
             ids = ids.with_columns(id=self.rows + np.cumsum(new) - 1)
+        self._ids.add(fields[KEY], ids["id"] if named else ids["id"].set(pl.Series(~new), None))
+        self._ids.publish()
 
         # A row that was seen without its label brings that as a lone one.
         own = np.flatnonzero(~np.isnan(fields[LABEL]) & (fields[FAULT] == 0))
@@ -148,7 +153,9 @@ class Run(Stateful):
         """
         self._latest = -np.inf
         fields, ids = self._in_order(*self._read(frame))
-        lone = self.runtime.read_labels(labels)
+        lone, label_ids = self.runtime.read_labels(labels)
+        self._ids.add(fields[KEY], ids["id"])
+        self._ids.add(lone[KEY], label_ids)
         self._feeder(NONE).hold(lone, np.zeros(lone.shape[1], np.int64), lone[LABEL_TIME])
         rows = self._replay(fields, ids, False, lambda _: None)
         self.finish()
@@ -160,7 +167,7 @@ class Run(Stateful):
             feeder.finish()
         self.runtime.feed(self.labels.fields, np.flatnonzero(~self.labels.matched))
 
-    def _read(self, frame: pl.DataFrame) -> tuple[Floats, pl.DataFrame]:
+    def _read(self, frame: pl.DataFrame, resumes: bool = False) -> tuple[Floats, pl.DataFrame]:
         """Return a chunk's fields, and the columns that identify its rows. The id defaults to the row number."""
         config = self.runtime.config
         self.header = header = Header(frame.columns, config)
@@ -175,21 +182,22 @@ class Run(Stateful):
         if not np.isnan(self._delay.seconds) and len(frame):
             header.require("timestamp", "a label delay in time counts from it")
         self.examples.setdefault("log", ids["id"].drop_nulls().first())
-        self._read_labels()
+        self._read_labels(resumes)
         self.timed |= (
             bool(header.role("timestamp"))
             and not np.isnan([*fields[LABEL_TIME, :1000], *self.labels.fields[LABEL_TIME, :1000]]).all()
         )
         return fields, ids
 
-    def _read_labels(self) -> None:
-        parts, config = [], self.runtime.config
+    def _read_labels(self, resumes: bool) -> None:
+        parts = []
         for frame in self._label_frames:
             if len(frame):
-                parts.append(self.runtime.read_labels(frame))
-                self.examples.setdefault(
-                    "labels", identity(frame, Header(frame.columns, config))["id"].drop_nulls().first()
-                )
+                fields, ids = self.runtime.read_labels(frame)
+                parts.append(fields)
+                self.examples.setdefault("labels", ids.drop_nulls().first())
+                if resumes:  # otherwise the log has the id of each label that joins
+                    self._ids.add(fields[KEY], ids)
         if parts:
             self.labels, self._label_frames = Labels(np.hstack(parts)), []
 
@@ -216,8 +224,10 @@ class Run(Stateful):
     def _unanswered(self) -> Floats:
         """Return the keys of the pending predictions for which no label is held."""
         keys = self.runtime.started.ledger.open_predictions()[0]["first"]
-        held = np.concatenate([keys[:0], *(feeder.held[KEY] for feeder in self.feeders.values())])
-        return keys[~np.isin(keys, held)]
+        return keys[~np.isin(keys, self._held_keys())]
+
+    def _held_keys(self) -> Floats:
+        return np.concatenate([np.zeros(0), *(feeder.held[KEY] for feeder in self.feeders.values())])
 
     def _hold_strangers(self, fields: Floats) -> None:
         """Let the labels of earlier runs' predictions arrive when they are due, or else before the new rows."""
@@ -253,12 +263,14 @@ class Run(Stateful):
         self, fields: Floats, ids: pl.DataFrame, last: bool, progress: Callable[[int], None]
     ) -> pl.DataFrame:
         self.rows += len(ids)
+        self._ids.publish()
         places, answers, known = [], [], []
         for group, rows in self._groups(fields):
             start, found, labels = self._feeder(group).push(fields[:, rows], self.labels, last, progress)
             places.append(start if isinstance(rows, slice) else rows[start:])
             answers.append(found)
             known.append(labels)
+        self._ids.keep(self._held_keys())
         if isinstance(places[0], int):
             return self._results(ids[places[0] :], answers[0], known[0])
         order: Array = np.argsort(np.hstack(places))
@@ -300,9 +312,12 @@ class Run(Stateful):
             "calibration": self._calibration,
             "label_delay": str(self._delay) if self._delay.rows or self._delay.seconds >= 0 else None,
             "feeders": feeders,
+            "ids": self._ids.export(),
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.rows, self._calibration = saved["rows"], saved["calibration"]
+        if "ids" in saved:  # release 0.1.0 kept none
+            self._ids.restore(saved["ids"])
         for group, state in saved["feeders"].items():
             self._feeder(int(group)).restore(state)

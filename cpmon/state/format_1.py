@@ -67,7 +67,7 @@ def _flow(old: Tree, config: Tree) -> Tree:
     ]
     now = float(np.fmax.reduce(ledger["parts"]["stamp"]))
     return {key: old[key] for key in ("schema", "forecasts")} | {
-        "layout": old["layout"] | {"reads_id_time": False},
+        "layout": old["layout"] | {"reads_id_time": False, "spellings": {}},
         "ledger": ledger,
         "gate": {"parts": gates},
         "router": {"free": [], "dropped": gone, "retired": [], "parts": parts} | _NOTHING_HELD,

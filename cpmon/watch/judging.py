@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from cpmon.engine.block import LOGGED, Arrays, Block
-from cpmon.engine.events import GROUP, KIND, LABEL_TIME, LONE_LABEL, PREDICTION, TIME, Outcome, codes
+from cpmon.engine.events import GROUP, KEY, KIND, LABEL_TIME, LONE_LABEL, PREDICTION, TIME, Outcome, codes
 from cpmon.engine.jit import Bools, Direct, Floats, Ints, inline, read_only, scan
 from cpmon.engine.sets import BASELINE, CELLS, METHODS, OWN, SERVED_ALREADY, THRESHOLD, holds, size_of
+from cpmon.inputs.ids import Finder
 from cpmon.labels.selection_bias import speaks_of
 from cpmon.pipeline.issuing import Issuer, Place
 from cpmon.plugin.observers import Issued, SetAside
@@ -23,10 +24,16 @@ def judge(
     level: int,
     clock: float,
     names: Callable[[int], tuple[str | None, str | None]],
+    keys: Floats,
+    find: Finder,
 ) -> Issued:
-    """Return a block with its sets at one alpha. The result stays valid after slots and records have moved."""
+    """Return a block with its sets at one alpha. The result stays valid after slots and records have moved.
+
+    `keys` are those of the events' ids.
+    """
     place, shape, tags = issuer.places[level], (len(block), len(METHODS)), block.tags
     found: Any = (
+        np.empty((len(block), place.cells)),
         np.empty((len(block), place.cells)),
         np.empty(shape),
         np.empty(shape, np.bool_),
@@ -34,9 +41,13 @@ def judge(
     )
     # What the model serves is meant for one level only, which is taken to be the first.
     _JUDGE.call(block.arrays(), place, issuer.answers.values, issuer.baselines.values, level == 0, found)
-    sets, size, missed, evidence = map(read_only, found)
+    sets, baseline, size, missed, evidence = map(read_only, found)
     events = tags["part"], tags["position"], tags["time"], tags["weight"]
-    return Issued(block, *events, sets, size, missed, evidence, clock, names)
+    return Issued(block, *events, sets, size, missed, evidence, clock, names, baseline, _ids(keys, find))
+
+
+def _ids(keys: Floats, find: Finder) -> Callable[[Ints], list[str | None]]:
+    return lambda places: find(keys[places])
 
 
 def set_aside(
@@ -46,6 +57,7 @@ def set_aside(
     reason: Callable[[int], str],
     group: Callable[[int], str | None],
     clock: float,
+    find: Finder,
 ) -> SetAside:
     """Describe the events at the places `unused`. `reason` names an outcome, and `group` a group's code."""
     kinds, groups = events[unused, KIND], codes(events[:, GROUP])
@@ -56,7 +68,7 @@ def set_aside(
     arrays: Any = kinds != PREDICTION, times, counts[-1] - counts[unused], last[groups[unused]] > unused
     is_label, times, behind, followed = map(read_only, arrays)
     reasons, names = _named(outcomes[unused], reason), _named(groups[unused], group)
-    return SetAside(reasons, is_label, times, behind, names, followed, clock)
+    return SetAside(reasons, is_label, times, behind, names, followed, clock, _ids(events[unused, KEY], find))
 
 
 def _named(values: Ints, name: Callable[[int], Any]) -> tuple[Any, ...]:
@@ -77,14 +89,15 @@ def _judge(
     answers: Floats,
     baselines: Floats,
     watches_logged: bool,
-    found: tuple[Floats, Floats, Bools, Bools],
+    found: tuple[Floats, Floats, Floats, Bools, Bools],
 ) -> None:
-    sets, sizes, missed, evidence = found
+    sets, frozen, sizes, missed, evidence = found
     classify, cells, forecasts = place.classify, place.cells, baselines.shape[1] > 0
     for i in range(len(sets)):
         tag, slot, label, is_label = block.tags[i], block.slot[i], block.label[i], block.is_label[i]
         for cell in range(cells):
             sets[i, cell] = answers[tag["record"], place.answer + CELLS + cell]
+            frozen[i, cell] = baselines[slot, place.baseline + cell] if forecasts else 0.0
         own = baseline = logged = np.nan
         missed[i, OWN] = missed[i, BASELINE] = missed[i, SERVED_ALREADY] = False
         if forecasts:

@@ -10,6 +10,7 @@ from cpmon.config import Config
 from cpmon.engine.block import ARRIVED_AT
 from cpmon.engine.sets import BASELINE, OWN, SERVED_ALREADY
 from cpmon.engine.state import Stateful
+from cpmon.inputs.layout import Layout
 from cpmon.pipeline.backlog import Notice
 from cpmon.plugin.hosting import OBSERVER_HOOKS, bound, build, register
 from cpmon.plugin.kinds import Setup
@@ -31,7 +32,8 @@ class Watchers(Stateful):
 
     state = {"counters": "counters", "failures": "failures", "failing": "_failing"}
 
-    def __init__(self, recipe: Recipe, setup: Setup) -> None:
+    def __init__(self, recipe: Recipe, setup: Setup, layout: Layout) -> None:
+        self._layout = layout
         self.counters = Counters(setup.classify, setup.indices.get("segment", -1))
         self.config, self.forecasts, self.serves = recipe.config, recipe.forecasts, False
         self.categorical = [False] * len(setup.features)
@@ -58,6 +60,12 @@ class Watchers(Stateful):
 
     def served(self, part: int) -> int:
         return served(self.config, self.forecasts, self.serves, self.counters.still_logged(part))
+
+    def category(self, feature: int, code: float) -> str | None:
+        return self._layout.spellings.name(feature, float(code))
+
+    def segment(self, code: int) -> str | None:
+        return self._layout.segments.name(int(code))
 
     def notify(self, hook: str, arguments: tuple[Any, ...]) -> None:
         if hook in ("observe", "restart", "forget"):
@@ -99,10 +107,12 @@ class Watch(Stateful):
 
     state = {"levels": "levels", "incidents": "incidents"}
 
-    def __init__(self, recipes: Sequence[Recipe], setups: Sequence[Setup]) -> None:
+    def __init__(self, recipes: Sequence[Recipe], setups: Sequence[Setup], layout: Layout) -> None:
         self.incidents = Incidents()
         self.levels = [
-            Watchers(recipe, replace(setup, owner=f"{setup.owner}/observer", incidents=self.incidents))
+            Watchers(
+                recipe, replace(setup, owner=f"{setup.owner}/observer", incidents=self.incidents), layout
+            )
             for recipe, setup in zip(recipes, setups, strict=True)
         ]
 
