@@ -42,6 +42,7 @@ from cpmon.plugin.observers import (
     SetAside,
     Standing,
     negligible_miss_rate,
+    surprise,
 )
 from cpmon.plugin.online import Event, OnlineMethod
 from cpmon.plugin.payloads import parse_body, rows_of
@@ -116,6 +117,7 @@ __all__ = [
     "rows_of",
     "scan",
     "slide",
+    "surprise",
     "uniform",
     "weighted_quantile",
 ]

@@ -22,6 +22,19 @@ def negligible_miss_rate(alpha: float) -> float:
     return min(1.1 * alpha, (1 + alpha) / 2)
 
 
+def surprise(labels: Any, misses: Any, rate: Any) -> Floats:
+    """Return the log likelihood ratio of independent labels' own miss rate to `rate`, negative if they miss less.
+
+    >>> surprise(np.array([2, 10, 10, 0]), np.array([2, 1, 0, 0]), 0.1).round(2).tolist()
+    [4.61, 0.0, -1.05, 0.0]
+    """
+    ratio = sum(
+        count * np.log(np.maximum(count, 1e-300) / np.maximum(labels * share, 1e-300))
+        for count, share in ((misses, rate), (labels - misses, 1 - rate))
+    )
+    return np.asarray(np.sign(misses - labels * rate) * np.abs(ratio))
+
+
 class Issued(NamedTuple):
     """A block of events from all of a monitor's parts, with the sets that were issued for them.
 
