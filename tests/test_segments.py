@@ -22,10 +22,10 @@ def test_coverage_is_reported_for_each_segment():
     result = cpmon.replay(log, warmup=1000, method="split", segment="shop")
     expected = result.rows.group_by(log["shop"][1000:]).agg(pl.col("covered").mean(), pl.len())
     for shop, coverage, labelled in expected.iter_rows():
-        assert result.summary["segments"][shop]["split"] == {
-            "labelled": labelled,
-            "coverage": pytest.approx(coverage),
-        }
+        figures = result.summary["segments"][shop]["split"]
+        assert (figures["labelled"], figures["coverage"]) == (labelled, pytest.approx(coverage))
+        latest = result.rows.filter(log["shop"][1000:] == shop)[-figures["recent_labelled"] :]
+        assert figures["recent_coverage"] == pytest.approx(latest["covered"].mean())
     assert result.summary["segments"]["wild"]["split"]["coverage"] < 0.7
 
 

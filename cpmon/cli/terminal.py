@@ -16,12 +16,15 @@ from rich.text import Text
 from cpmon.errors import CalibrationWarning
 from cpmon.replays import Replay
 from cpmon.report import incidents
+from cpmon.report.examples import Examples
 from cpmon.report.series import Series, capture
 from cpmon.simulator import Phase
 from cpmon.watch import explanation
 from cpmon.watch.explanation import Summary, number, percent
 
 SHOWN_CHANGES, SHOWN_PARTS, SHOWN_SLICES, SHOWN_OPEN, SHOWN_CLOSED = 5, 10, 5, 10, 3
+SHOWN_EXAMPLES, WITH_EXAMPLES = 3, 3
+"""So many examples are shown, of so many open incidents."""
 WIDEST, STRIP = 120, 60
 """The most characters in a line, and in a strip."""
 _STYLES = {"ok": "green", "failing": "red", "at_risk": "dark_orange", "unknown": "yellow", "retired": "dim"}
@@ -166,14 +169,26 @@ def _incidents(summary: Summary, said: str) -> Table:
     table.columns[0].no_wrap = True
     shown = [each for each in entries if each.is_open][:SHOWN_OPEN]
     shown += [each for each in entries if not each.is_open][:SHOWN_CLOSED]
-    for each in shown:
+    for place, each in enumerate(shown):
         name = text(f"{each.id} {each.kind}", _STYLES[each.tone])
         table.add_row(name, text(f"{each.when}; {each.where}", "bold" if each.is_open else "dim"))
         for words in each.what, each.advice:
             if each.is_open and words not in said:
                 table.add_row("", text(words))
+        if each.is_open and place < WITH_EXAMPLES and (examples := each.examples(SHOWN_EXAMPLES)).rows:
+            table.add_row(text("examples", "dim"), _examples(examples))
     if len(entries) > len(shown):
         table.caption = f"and {len(entries) - len(shown):,} more; see --report or --json"
+    return table
+
+
+def _examples(examples: Examples) -> Table:
+    table = _table()
+    table.show_header = True
+    for heading in examples.headings:
+        table.add_column(text(heading), header_style="dim", overflow="fold")
+    for row in examples.rows:
+        table.add_row(*map(text, row))
     return table
 
 
@@ -194,31 +209,44 @@ def _methods(summary: Summary) -> Table:
 
 def _parts(summary: Summary) -> Table:
     """Show each group, version and alpha with its recent coverage."""
-    table = _table(
-        "lately, for", ">labelled", *(f">{name}" for name in summary["methods"]), "regime", "state"
-    )
     parts = explanation.ranked(summary) if summary["parts"] else []
+    headings = "lately, for", ">labelled", *(f">{name}" for name in summary["methods"]), "regime", "state"
+    rows = []
     for part in parts[:SHOWN_PARTS]:
         recent = (
             percent(part["methods"].get(name, {}).get("recent_coverage")) for name in summary["methods"]
         )
         state = "retired" if part["retired"] else part["verdict"]
-        table.add_row(
-            text(explanation.title(part)),
+        cells = (
             f"{part['labelled']:,}",
             *recent,
             part["regime"],
             text(state.replace("_", " "), _STYLES[state]),
         )
+        rows.append((part, [text(explanation.title(part)), *cells]))
+    table = _ranking(headings, rows)
     table.caption = f"and {len(parts) - SHOWN_PARTS:,} more" if len(parts) > SHOWN_PARTS else None
     return table
 
 
 def _slices(summary: Summary, kind: str) -> Table:
-    table = _table(f"worst {kind}", ">labelled", *(f">{name}" for name in summary["methods"]))
+    """Show each method's recent coverage, and the served one's over all labels."""
+    headings = f"worst {kind}, lately", ">labelled", *(f">{name}" for name in summary["methods"]), ">in all"
+    rows = []
     for name, methods in explanation.worst(summary, kind)[:SHOWN_SLICES]:
-        coverages = (percent(methods[method]["coverage"]) for method in summary["methods"])
-        table.add_row(text(name), f"{methods[summary['served']]['labelled']:,}", *coverages)
+        served = methods[summary["served"]]
+        recent = (percent(methods[method]["recent_coverage"]) for method in summary["methods"])
+        cells = f"{served['recent_labelled']:,}", *recent, percent(served["coverage"])
+        rows.append((served, [text(name), *cells]))
+    return _ranking(headings, rows)
+
+
+def _ranking(headings: Sequence[str], rows: Sequence[tuple[Summary, list[Any]]]) -> Table:
+    """Each row has its figures and its cells. A last column says why it is ranked high, if any row has a reason."""
+    reasons = [explanation.trouble(figures) for figures, _ in rows]
+    table = _table(*headings, *["why"] * any(reasons))
+    for (_, cells), reason in zip(rows, reasons, strict=True):
+        table.add_row(*cells, *[text(reason)] * any(reasons))
     return table
 
 

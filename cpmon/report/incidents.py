@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 from cpmon.plugin import prose
 from cpmon.plugin.prose import moment
-from cpmon.watch.explanation import Summary, number
+from cpmon.report.examples import Examples, tabled
+from cpmon.watch.explanation import Summary, open_incidents
 from cpmon.watch.incidents import KINDS, NO_TIME
-
-_NAMED = 5
-"""A condition names this many of its values."""
+from cpmon.watch.places import Places
 
 
 class Entry(NamedTuple):
@@ -22,13 +21,16 @@ class Entry(NamedTuple):
     what: str
     advice: str
     """Empty once it has closed."""
+    incident: Summary
+
+    def examples(self, most: int | None = None) -> Examples:
+        return tabled(self.incident["examples"][:most])
 
 
 def entries(summary: Summary) -> list[Entry]:
-    """Return the open incidents, the critical ones first, and then the closed ones, the latest first."""
-    listed = summary["incidents"]
-    current = sorted((each for each in listed if not each["closed"]), key=lambda each: each["severity"])
-    return [_entry(each) for each in (*current, *(each for each in reversed(listed) if each["closed"]))]
+    """Return the open incidents, the most urgent first, and then the closed ones, the latest first."""
+    places, closed = Places(summary), (each for each in reversed(summary["incidents"]) if each["closed"])
+    return [_entry(each, places) for each in (*open_incidents(summary, places), *closed)]
 
 
 def verified(summary: Summary) -> dict[str, str]:
@@ -43,7 +45,7 @@ def verified(summary: Summary) -> dict[str, str]:
     return found
 
 
-def _entry(incident: Summary) -> Entry:
+def _entry(incident: Summary, places: Places) -> Entry:
     is_open = not incident["closed"]
     return Entry(
         incident["id"],
@@ -51,9 +53,10 @@ def _entry(incident: Summary) -> Entry:
         is_open,
         KINDS[incident["kind"]] if is_open else "retired",
         _when(incident),
-        ", and ".join(map(_condition, incident["where"])) or "all traffic",
+        places.words(incident),
         incident["what"],
         incident["advice"] if is_open else "",
+        incident,
     )
 
 
@@ -68,20 +71,3 @@ def _when(incident: Summary) -> str:
     if closed := incident["closed"]:
         words.append("closed" if closed == NO_TIME else f"closed {moment(closed)}")
     return ", ".join(words) or "open"
-
-
-def _condition(condition: Summary) -> str:
-    """Return a condition of `where` in words.
-
-    >>> _condition({"column": "age", "above": 0, "up_to": 17.5}), _condition({"column": "shop", "values": "ab"})
-    ('age above 0 up to 17.5', 'shop is a or b')
-    """
-    words = [str(condition["column"])]
-    if values := condition.get("values"):
-        others = [f"{len(values) - _NAMED:,} more"] * (len(values) > _NAMED)
-        *first, last = [*map(str, values[:_NAMED]), *others]
-        words.append(f"is {', '.join(first)} or {last}" if first else f"is {last}")
-    for key in "above", "up_to":
-        if (bound := condition.get(key)) is not None:
-            words.append(f"{key.replace('_', ' ')} {number(float(bound))}")
-    return " ".join(words)

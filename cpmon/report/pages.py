@@ -22,6 +22,7 @@ POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri
 DRAWN = 6
 """A report draws this many groups, versions and alphas, the worst ones."""
 LISTED = {"parts": 200, "slices": 12, "spells": 100, "alarms": 100, "incidents": 100}
+LISTED |= {"examples": 20, "with_examples": 10}
 """How many rows each table has at the most. With `DRAWN`, this bounds the size of a page."""
 REFRESH = 30
 """Seconds after which a live page loads again."""

@@ -184,12 +184,12 @@ def _panels() -> list[Json]:
         _timeline("Active method", "The method that makes the sets.", "cpmon_active_method", "{{method}}"),
         _bars(
             "Worst segments",
-            "Served coverage of segments with at least 30 labels.",
+            "Recent served coverage of the ten segments with the most evidence against them.",
             (_worst("segment"), f"{_WHO} {{{{segment}}}}"),
         ),
         _bars(
             "Worst classes",
-            "Served coverage of true classes with at least 30 labels.",
+            "Recent served coverage of the ten true classes with the most evidence against them.",
             (_worst("class"), f"{_WHO} {{{{class}}}}"),
         ),
         _bars(
@@ -224,11 +224,10 @@ def _panels() -> list[Json]:
         ),
         _lines(
             "Versions, groups and alphas",
-            "Served coverage of the ten that lie furthest below their target.",
+            "Served coverage of the ten with the most evidence against them.",
             (
-                "cpmon_part_coverage_ratio and "
-                "bottomk(10, (cpmon_part_coverage_ratio and cpmon_part_served == 1)"
-                " - ignoring (method) group_left () cpmon_part_target_coverage_ratio)",
+                "cpmon_part_coverage_ratio and cpmon_part_served == 1"
+                " and ignoring (method) cpmon_part_rank <= 10",
                 _WHO + " {{model_version}} {{group}} alpha {{alpha}}",
             ),
             unit="percentunit",
@@ -249,7 +248,8 @@ def _panels() -> list[Json]:
 
 
 def _worst(kind: str) -> str:
-    return f"bottomk(10, cpmon_{kind}_coverage_ratio and cpmon_{kind}_labels >= 30)"
+    """The first term only picks the series, and puts them in order."""
+    return f"0 * sort(cpmon_{kind}_rank <= 10) + cpmon_{kind}_recent_coverage_ratio"
 
 
 def document() -> Json:

@@ -5,8 +5,11 @@ from typing import Any
 
 from cpmon.service.batches import MAX_KEY, PIECE
 from cpmon.service.settings import MAX_NAME
+from cpmon.watch.incidents import KINDS
 
 Schema = dict[str, Any]
+
+STATES = ("open", "closed")
 
 
 def _either(*types: str, about: str = "") -> Schema:
@@ -78,6 +81,28 @@ SCHEMAS = {
         set=_either("array", "null") | {"items": _TEXT},
     )
     | {"description": "Null for a row that was set aside. Several alphas add columns such as `lower_80`."},
+    "Example": _record(
+        {},
+        id=_either("string", "null"),
+        time=_either("string", "null", about="The prediction's time, in ISO 8601."),
+        row=_either("integer", "null"),
+        output={"anyOf": [_REAL, _record({"class": _TEXT, "probability": {"type": "number"}})]},
+        set=_either("array", "null", about="The two bounds, null where infinite; or up to 10 classes."),
+        label=_LABEL,
+        columns={"type": "object", "additionalProperties": _either("string", "number", "null")},
+    ),
+    "Incident": _record(
+        {
+            "id": _COUNT,
+            "kind": {"enum": list(KINDS)},
+            "severity": {"enum": ["critical", "warning"]},
+            **dict.fromkeys(("since", "raised", "closed"), _either("string", "null")),
+            "since_row": _either("integer", "null"),
+            "where": _array(_record({"column": _TEXT}, values=_array(_TEXT), above=_REAL, up_to=_REAL)),
+            **dict.fromkeys(("what", "cause", "advice"), _TEXT),
+            "examples": _array(_named("Example")) | {"description": "Up to 20 rows, newest first."},
+        }
+    ),
     "Summary": _record(
         {
             "name": _TEXT,
@@ -87,6 +112,7 @@ SCHEMAS = {
             **dict.fromkeys(("predictions", "labelled", "pending", "rejected"), _COUNT),
             "regime": _either("string", "null"),
             "methods": {"type": "object"},
+            "incidents": _array(_named("Incident")),
             "notes": _array(_TEXT),
         }
     ),
@@ -97,7 +123,7 @@ _PROBLEMS = {
     400: "The body is not JSON, or is nested too deep.",
     401: "The token is missing or wrong.",
     403: "The request came from another site's page, or under another host name.",
-    404: "There is no such monitor or source.",
+    404: "There is no such monitor, incident or source.",
     408: "The body came too slowly.",
     409: "The service has as many monitors as it may.",
     413: "The body is past a limit.",
@@ -126,6 +152,13 @@ _PIECE = {
     "schema": _TEXT | {"pattern": PIECE},
     "example": "1/1",
 }
+_STATE = {
+    "name": "state",
+    "in": "query",
+    "description": "Lists only these.",
+    "schema": {"enum": list(STATES)},
+}
+_INCIDENT = {"name": "id", "in": "path", "required": True, "schema": _COUNT, "example": 1}
 
 
 def _operation(
@@ -156,6 +189,7 @@ def document() -> Schema:
     receipt, row = _named("Receipt"), {"id": "a", "prediction": 31.5, "x_distance": 4.2}
     results = _record({"rows": _array(_named("Result"))})
     listing = _record({"monitors": _array(_record({"name": _TEXT, "verdict": _VERDICT}))})
+    incidents = _record({"incidents": _array(_named("Incident"))})
     health = _operation("health", "Answers once the state is read.", _TEXT, media="text/plain")
     sink = _operation("sink", "Store a logger's event for a source.", _record({}), 404, 408, 413, 503)
     event: Schema = {"content": {"application/json": {"schema": {}}}}
@@ -176,6 +210,14 @@ def document() -> Schema:
             "parameters": [_NAME],
             "get": _operation("summary", "Return a monitor's summary.", _named("Summary"), 404),
             "delete": _operation("delete", "Erase a monitor's state.", None, 404, 503),
+        },
+        "/v1/monitors/{name}/incidents": {
+            "parameters": [_NAME, _STATE],
+            "get": _operation("incidents", "List a monitor's incidents, oldest first.", incidents, 404, 422),
+        },
+        "/v1/monitors/{name}/incidents/{id}": {
+            "parameters": [_NAME, _INCIDENT],
+            "get": _operation("incident", "Return an incident with its examples.", _named("Incident"), 404),
         },
         "/v1/sources/{name}": {"post": sink | {"parameters": [_NAME], "requestBody": event}},
         "/v1/monitors": {"get": _operation("monitors", "List the monitors.", listing)},

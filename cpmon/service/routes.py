@@ -18,6 +18,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from cpmon.errors import CpmonError, InputError
+from cpmon.plugin.observers import LISTED
 from cpmon.report import pages, series
 from cpmon.service import auth, openapi
 from cpmon.service.batches import MAX_KEY, PIECE, Batch, Control, Kind
@@ -60,6 +61,8 @@ class Routes:
             ),
             self._route("/v1/sources/{name}", "sink", self._sink, "POST"),
             self._route(monitor, "monitor", self._monitor, "GET", "DELETE"),
+            self._route(f"{monitor}/incidents", "incidents", self._incidents, "GET"),
+            self._route(f"{monitor}/incidents/{{id}}", "incident", self._incident, "GET"),
             self._route("/v1/monitors", "monitors", self._monitors, "GET"),
             self._route("/metrics", "metrics", self._metrics, "GET"),
             self._route("/openapi.json", "openapi", self._openapi, "GET"),
@@ -122,6 +125,24 @@ class Routes:
             await asyncio.to_thread(self._registry.delete, name)
             return Response(status_code=HTTPStatus.NO_CONTENT)
         return await asyncio.to_thread(lambda: _json(self._registry.summary(name)))
+
+    async def _incidents(self, request: Request) -> Response:
+        state = request.query_params.get("state")
+        if state not in (None, *openapi.STATES):
+            raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "state is open or closed; leave it out for both")
+        found = [x for x in await self._listed(request) if state in (None, openapi.STATES[bool(x["closed"])])]
+        return await asyncio.to_thread(_json, {"incidents": found})
+
+    async def _incident(self, request: Request) -> Response:
+        for incident in await self._listed(request):
+            if str(incident["id"]) == request.path_params["id"]:
+                return _json(incident)
+        detail = f"the monitor has no such incident among its latest {LISTED:,}; /incidents lists them"
+        raise Refusal(HTTPStatus.NOT_FOUND, detail)
+
+    async def _listed(self, request: Request) -> list[dict[str, Any]]:
+        summary = await asyncio.to_thread(self._registry.summary, request.path_params["name"])
+        return list(summary["incidents"])
 
     async def _monitors(self, _: Request) -> Response:
         summaries = await asyncio.to_thread(self._registry.summaries)

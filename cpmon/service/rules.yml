@@ -67,18 +67,6 @@ groups:
   # The next two groups are symptoms. Each is silent during an incident that would explain it, and for a day after.
   - name: cpmon-coverage
     rules:
-      - alert: CpmonClassCoverageLow
-        expr: |
-          cpmon_weak_classes > 0
-          unless ignoring (kind, severity) max_over_time(cpmon_open_incidents{kind!="blind"}[1d]) > 0
-        for: 30m
-        labels:
-          severity: warning
-        annotations:
-          summary: "{{ $labels.monitor }}: some classes are covered far less often than the target."
-          description: "The summary names {{ $value }} in weak_classes."
-          runbook_url: "docs/metrics.md#cpmonclasscoveragelow"
-
       # Own sets are held against the frozen baseline's on the same rows, and logged ones against their past.
       - alert: CpmonSetsInflated
         expr: |

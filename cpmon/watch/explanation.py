@@ -7,6 +7,7 @@ from cpmon.plugin import prose
 from cpmon.plugin.observers import EXPECTED_MISSES, LISTED
 from cpmon.plugin.prose import REMEDIES, number, percent
 from cpmon.watch.incidents import KINDS
+from cpmon.watch.places import Places
 
 Summary = Mapping[str, Any]
 
@@ -57,23 +58,23 @@ def margin(summary: Summary) -> float:
 def ranked(summary: Summary) -> list[Summary]:
     """Return the parts, worst first: the first decides the verdict. A plain monitor is its only part."""
 
-    def rank(part: Summary) -> tuple[Any, ...]:
-        verdict = ("failing", "at_risk", "ok", "unknown").index(part["verdict"])
-        return part["retired"], verdict, part["alpha"] != summary["alpha"], margin(part)
-
-    return sorted(summary["parts"], key=rank) or [summary]
+    return sorted(summary["parts"], key=lambda part: part["rank"]) or [summary]
 
 
 def worst(summary: Summary, kind: str) -> list[tuple[str, Summary]]:
-    """Return the labelled `classes` or `segments`, by the lowest coverage that luck cannot explain."""
+    """Return the `classes` or `segments` that have labels, worst first."""
+    return [item for item in summary[kind].items() if item[1][summary["served"]]["labelled"]]
 
-    def hope(item: tuple[str, Summary]) -> float:
-        served = item[1][summary["served"]]
-        return float(served["coverage"] + (summary["alpha"] / served["labelled"]) ** 0.5 * 2)
 
-    return sorted(
-        (item for item in summary[kind].items() if item[1][summary["served"]]["labelled"]), key=hope
-    )
+def trouble(figures: Summary) -> str:
+    """Return why a part, or the served sets of a segment or a class, are ranked high, if it is more than coverage."""
+    words = [f"incident {id}" for id in figures.get("named_by", ())[:1]]
+    if rise := figures.get("rise"):
+        words.append(
+            f"fell from {percent(rise['coverage_before'])} to {percent(rise['coverage'])} of {rise['labelled']:,} "
+            f"since {prose.moment(rise['since'], rise['since_row'])}"
+        )
+    return "; ".join(words)
 
 
 def alarms(part: Summary, method: str, end: int) -> list[tuple[int, int]]:
@@ -103,27 +104,20 @@ def caveats(shown: Sequence[Spell]) -> list[str]:
 
 
 def headline(summary: Summary) -> str:
-    """Return the verdict in a sentence or two, and the classes far below target."""
-    if incident := _leading_incident(summary):
-        words = " ".join([incident["what"], *_other_incidents(summary, incident)])
-    elif summary["verdict"] == "failing":
-        words = _of(part := ranked(summary)[0], f"Coverage is failing: {_lately(part)}")
-    else:
-        words = _verdict(summary)
-    weak = [
-        f"{name} ({percent(methods[summary['served']]['coverage'])})"
-        for name, methods in worst(summary, "classes")
-        if name in summary["weak_classes"]
-    ]
-    return (
-        f"{words} Far below target: the class{'es' * (len(weak) > 1)} {prose.some(weak)}." if weak else words
-    )
+    """Return the verdict in a sentence or two, with the place of the incident that gives it."""
+    places = Places(summary)
+    if incident := _leading_incident(summary, places):
+        where = [] if places.are_told(incident) else [f"Where: {places.words(incident)}."]
+        return " ".join([incident["what"], *where, *_other_incidents(summary, incident, places)])
+    if summary["verdict"] == "failing":
+        return _of(part := ranked(summary)[0], f"Coverage is failing: {_lately(part)}")
+    return _verdict(summary)
 
 
 def findings(summary: Summary) -> dict[str, str]:
     """Return what follows the headline, under its headings: the cause if there is one, and what to do."""
     part = ranked(summary)[0]
-    if incident := _leading_incident(summary):
+    if incident := _leading_incident(summary, Places(summary)):
         cause = {"Likely cause": incident["cause"]} if incident["cause"] else {}
         return cause | {"What to do": incident["advice"] or "Look into the incident."}
     changed = {"What changed": _of(part, shift)} if (shift := _shift(part)) else {}
@@ -151,18 +145,25 @@ def performance(summary: Summary) -> dict[str, str]:
     return {"The model": f"{prose.capital(', '.join(words))}."} if words else {}
 
 
-def _leading_incident(summary: Summary) -> Summary | None:
-    """Return the oldest open incident that gives the verdict."""
+def open_incidents(summary: Summary, places: Places) -> list[Summary]:
+    """Return the open incidents, the critical ones first. Among equally urgent ones the oldest leads."""
     found = (each for each in summary.get("incidents", ()) if each["closed"] is None)
-    return next((each for each in found if KINDS[each["kind"]] == summary["verdict"]), None)
+    return sorted(found, key=lambda each: (each["severity"], places.urgency(each)))
 
 
-def _other_incidents(summary: Summary, incident: Summary) -> Iterator[str]:
+def _leading_incident(summary: Summary, places: Places) -> Summary | None:
+    """Return the most urgent of the open incidents that give the verdict."""
+    return next((x for x in open_incidents(summary, places) if KINDS[x["kind"]] == summary["verdict"]), None)
+
+
+def _other_incidents(summary: Summary, incident: Summary, places: Places) -> Iterator[str]:
     past = [each for each in summary["incidents"] if each["closed"] and each["kind"] == incident["kind"]]
     if first := past and prose.moment(past[0]["since"], past[0]["since_row"]):
         yield f"It has happened before, as early as {first}."
-    if others := sum(each["closed"] is None for each in summary["incidents"]) - 1:
-        yield f"{others:,} more {'incidents are' if others > 1 else 'incident is'} open."
+    if others := [each for each in open_incidents(summary, places) if each is not incident]:
+        named = [each for each in others if each["where"] and each["severity"] == "critical"]
+        where = f", {'one ' * (len(others) > 1)}where {places.words(named[0])}" if named else ""
+        yield f"{len(others):,} more {'incidents are' if others[1:] else 'incident is'} open{where}."
 
 
 def _of(item: Summary, words: str) -> str:
@@ -274,6 +275,4 @@ def _upkeep(summary: Summary, part: Summary) -> list[str]:
         steps.append(
             "The sets cover more than they must; calibrating on recent labels may make them smaller."
         )
-    if summary["weak_classes"]:
-        steps.append("If each class must be covered, serve sets that are calibrated per class.")
     return steps

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from prometheus_client import registry
@@ -24,8 +25,6 @@ MOST = 100
 """A monitor shows at most this many segments, classes, parts and open incidents, the worst first."""
 CLOSED = 10
 """This many closed incidents keep their series, by which a rule tells their end from a failed scrape."""
-TELLING = 30
-"""With fewer labels than this, a segment's or class's coverage is mostly noise."""
 
 _COVERAGE = {
     "target_coverage_ratio": "The coverage aimed at, 1 - alpha.",
@@ -58,6 +57,16 @@ HELP = {
     "segment_labels": "Labels behind a segment's coverage.",
     "class_coverage_ratio": "The served method's coverage of a true class.",
     "class_labels": "Labels behind a class's coverage.",
+    **{
+        f"{kind}_{name}": text.format(kind)
+        for kind in ("segment", "class")
+        for name, text in {
+            "recent_coverage_ratio": "The served method's coverage of a {}'s latest labels.",
+            "recent_labels": "Labels behind a {}'s recent coverage.",
+            "rank": "A {}'s place by the evidence against it, from 1 for the worst.",
+        }.items()
+    },
+    "part_rank": "The place of a model version, group and alpha, from 1 for the worst.",
     "weak_classes": "Classes whose coverage is far below target.",
     "pending_predictions": "Predictions that await their label.",
     "expired_predictions_total": "Predictions given up for their age or number.",
@@ -153,10 +162,12 @@ def _samples(summary: Summary) -> Iterator[Sample]:
     yield from _slices("class", summary["classes"], summary["served"])
     yield "weak_classes", {}, len(summary["weak_classes"]) if summary["classes"] else None
     parts = (part for part in summary["parts"] if not part["retired"])
-    for part in sorted(parts, key=lambda part: part["verdict"] != "failing")[:MOST]:
+    # A summary of 0.1.0 has no ranks.
+    for part in sorted(parts, key=lambda part: part.get("rank", part["verdict"] != "failing"))[:MOST]:
         key = {
             name: str(part[name]) for name in ("model_version", "group", "alpha") if part[name] is not None
         }
+        yield "part_rank", key, part.get("rank")
         for name, labels, value in _coverage(part):
             yield f"part_{name}", {**key, **labels}, value
 
@@ -206,9 +217,11 @@ def _flow(summary: Summary) -> Iterator[Sample]:
 
 
 def _slices(kind: str, table: Mapping[str, Summary], served: str) -> Iterator[Sample]:
-    """Yield the worst covered segments or classes. Those with too few labels to tell come last."""
-    seen = [(name, each[served]) for name, each in table.items() if each[served]["coverage"] is not None]
-    seen.sort(key=lambda pair: (pair[1]["labelled"] < TELLING, pair[1]["coverage"]))
-    for name, figures in seen[:MOST]:
+    """Yield the first segments or classes that have labels, which are the worst."""
+    seen = ((name, each[served]) for name, each in table.items() if each[served]["coverage"] is not None)
+    for rank, (name, figures) in enumerate(islice(seen, MOST), 1):
+        yield f"{kind}_rank", {kind: name}, rank
         yield f"{kind}_coverage_ratio", {kind: name}, figures["coverage"]
         yield f"{kind}_labels", {kind: name}, figures["labelled"]
+        yield f"{kind}_recent_coverage_ratio", {kind: name}, figures.get("recent_coverage")
+        yield f"{kind}_recent_labels", {kind: name}, figures.get("recent_labelled")

@@ -7,6 +7,7 @@ from typing import Any
 from cpmon.config import Config
 from cpmon.engine.quantiles import scores_needed
 from cpmon.labels.batches import FEW
+from cpmon.plugin.prose import percent, some
 from cpmon.watch.figures import OVERFLOW
 
 
@@ -46,6 +47,12 @@ def write(config: Config, summary: Mapping[str, Any]) -> list[str]:
             f"Only {summary['labelled_share']:.1%} of the predictions have a label, and their outputs differ from the "
             "others', so these figures cover labelled rows only. They are no evidence against sets made for "
             "all rows; log label_probability to have them stand for all."
+        )
+    served = {name: summary["classes"][name][summary["served"]] for name in summary["weak_classes"]}
+    if weak := [f"{name} ({percent(x['coverage'])})" for name, x in served.items() if not x["named_by"]]:
+        notes.append(
+            f"Far below target over all labels so far: the class{'es' * (len(weak) > 1)} {some(weak)}. The target "
+            "holds for all classes together. If each must be covered, serve sets that are calibrated per class."
         )
     if summary["unknown_classes"]:
         notes.append(

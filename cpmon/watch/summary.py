@@ -14,7 +14,7 @@ from cpmon.engine.sets import METHODS
 from cpmon.pipeline.results import rejections
 from cpmon.pipeline.router import Part, is_left_behind
 from cpmon.plugin.observers import LISTED
-from cpmon.watch import notes
+from cpmon.watch import notes, ranking
 from cpmon.watch.counters import TOTALS
 from cpmon.watch.figures import Summary, blank, headline, method_names, of_methods, of_slices
 from cpmon.watch.incidents import verdict_of, worst
@@ -94,8 +94,10 @@ def _of_parts(flow: "Flow", errors: list[str]) -> Summary:
         changes = [change | _key(part) for part in main for change in part["regime_changes"]]
         result["regime_changes"] = _latest(changes)
     found_by_observers, lifted = _of_observers(flow, result["details"], errors)
+    recent = lifted.pop("recent", None) or {}
     result |= found_by_observers | {key: value for key, value in lifted.items() if result.get(key) is None}
     result["verdict"] = worst([result["verdict"], verdict_of(chain(*concerning.values()))])
+    ranking.arrange(result, parts, flow.layout, recent)
     return result | {"parts": parts if len(parts) > 1 or _key(parts[0]) else []}
 
 

@@ -1,7 +1,7 @@
 """Exact counts for each segment, class and group: their latest labels, and whether their misses have risen.
 
 A value's labels are split at its `since` into its *past* and its *run*. A CUSUM, `lead`, moves `since` up whenever the
-run looks like the past. A label is counted by the time of its prediction, so the counts are right in any order of labels.
+run looks like the past. A label is counted by the time of its prediction, so counts are right in any order of labels.
 
 Rows of one value depend on each other, so counts alone would page far too often. `evidence` is a second CUSUM, of bets
 against the miss rate that values have shown after as many recent misses, and one day can add only so much to it.
@@ -34,7 +34,7 @@ _NEXT_DAY, _MONTH, _MISDATED = 0.8 * DAY, 30 * DAY, 365 * DAY
 _HALF_MISSES = 10
 """Recent labels are kept in two halves. A new one begins after a month, or after labels enough for so many misses."""
 _STEP, _ODDS, _MOST_LEAD = 32, 4.0, 12.0
-"""`lead` moves after so many labels or a day, never within a batch. It looks for odds of a miss so many times as high."""
+"""`lead` moves after so many labels or a day, never within a batch. It looks for so many times the odds of a miss."""
 _HISTORY, _PRIOR, _MEMORY = 16, 30.0, 20_000.0
 """Miss rates are pooled by the misses among a value's last so many labels, and by whether the very last was one. Each
 leans on the one before it as on so many labels, and its counts are halved at the last number."""
@@ -46,13 +46,17 @@ _FALSE_SHARE = 0.2
 
 _VALUE = np.dtype(
     [
-        *((name, "f8") for name in ("since", "last", "day")),  # moments: of the run, the newest label, the day's first
+        *(
+            (name, "f8") for name in ("since", "last", "day")
+        ),  # moments: of the run, the newest label, the day's first
         ("halves", "f8", 2),  # the moments at which they begin, the older first
         *((name, "i8") for name in ("since_position", "position")),
         *((name, "i8", 2) for name in ("past", "run", "before")),  # `before` counts all values, up to the run
         ("recent", "u4", (2, _METHODS, 2)),
         ("step", "u4", 2),  # what `lead` has yet to take in
-        *((name, "f4") for name in ("lead", "evidence", "gain", "pause")),  # `gain` is the day's; the longest `pause`
+        *(
+            (name, "f4") for name in ("lead", "evidence", "gain", "pause")
+        ),  # `gain` is the day's; the longest `pause`
         ("history", "u2"),  # a bit for each of the last labels
         ("lately", "u1"),  # how many of those are misses
         ("seen", "?"),
@@ -250,7 +254,7 @@ def _date(heads: Array, labels: _Labels, grouped: bool) -> None:
 
 @scan
 def _usual(value: Any, floor: float) -> float:
-    """Return a value's own miss rate. It takes in the run, or a lucky start would stand for ever; but no suspect one."""
+    """Return a value's own miss rate. It takes in the run, lest a lucky start stand for ever; but no suspect one."""
     trusted, past, run = value["evidence"] < _SUSPECT, value["past"], value["run"]
     labels = past[_LABELS] + trusted * max(run[_LABELS] - value["step"][_LABELS], 0)
     misses = past[_MISSES] + trusted * max(run[_MISSES] - value["step"][_MISSES], 0)
@@ -269,7 +273,7 @@ def _take_step(value: Any, floor: float) -> bool:
 
 @scan
 def _advance(value: Any, labels: _Labels, k: int, floor: float, alpha: float) -> None:
-    """End the day, the step, the run and the half that are due, before a label of a newer prediction than all so far."""
+    """End the day, the step, the run and the half that are due, before a label of the newest prediction so far."""
     moment, recent, halves = labels.moment[k], value["recent"], value["halves"]
     afresh = not value["seen"] or moment < value["last"]
     if not afresh and moment - value["last"] < _MISDATED:

@@ -36,4 +36,6 @@ if __name__ == "__main__":
             len({each.code for _, risen in nights(seed, count=365, **panel) for each in risen})
             for seed in range(years)
         )
-        print(f"{name}: {false} false in {years} years; nights to catch: {[delay(s, panel) for s in range(5)]}")
+        print(
+            f"{name}: {false} false in {years} years; nights to catch: {[delay(s, panel) for s in range(5)]}"
+        )

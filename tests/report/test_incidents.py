@@ -105,3 +105,37 @@ def test_the_coverage_chart_marks_when_an_incident_began(since, settings, rows, 
     result = replayed({"kind": "coverage", **since}, **settings)
     assert capture(result.monitor, 1).drawn[0].onsets() == pytest.approx(rows, abs=1)
     assert ("incident began" in parse(report.html(result)).text) == bool(rows)
+
+
+@pytest.mark.slow
+def test_examples_show_the_rows_that_missed(shown, parse):
+    interval = {"time": "2024-03-05T06:00:00+00:00", "row": 7, "output": 30.0, "set": [None, 34.25]}
+    interval |= {"label": 34.251, "columns": {"shop": "Oslo", "code": 1234567890.0, "km": None}}
+    classes = {"id": None, "time": None, "row": 1200, "output": {"class": "cat", "probability": 0.75}}
+    classes |= {"set": ["cat", "fox"], "label": "dog", "columns": {}}
+    result = replayed(
+        {"kind": "slice", "examples": [interval | {"id": f"order-{k}"} for k in range(20)]},
+        {"kind": "data", "examples": [classes]},
+        {"kind": "data", "examples": [{"id": "over"}], "closed": True},
+    )
+    printed, page = " ".join(shown(result).split()), " ".join(parse(report.html(result)).text.split())
+    for text in printed, page:
+        assert "id time output set label shop code km order-0 5 Mar 2024 06:00 UTC 30 -inf to 34.25" in text
+        assert "34.251 Oslo 1234567890 –" in text
+        assert "row output set label 1,200 cat (75.0%) {cat, fox} dog" in text
+    assert [(text.count(" order-"), "id over" in text) for text in (printed, page)] == [(3, False), (20, True)]
+
+
+@pytest.mark.slow
+def test_examples_stay_text_whatever_a_plugin_puts_in_them(shown, parse):
+    odd = "<i id=x>[red]\x1b[2J\u202e"
+    examples = [{"id": odd, "label": odd, "set": [odd], "columns": {odd: odd}}, "no row"]
+    examples += [{"time": "noon", "row": "last", "output": [1], "set": 5, "label": "x" * 999, "columns": 3}]
+    for each, count in (examples[:2], 5), (examples[2:], 0):
+        result = replayed({"kind": "slice", "examples": each})
+        printed, page = shown(result), parse(report.html(result))
+        assert printed.count("[red]") == count
+        assert page.text.count(r"<i id=x>[red]\x1b[2J\u202e") == count
+        assert "x" not in page.values("id")
+        assert not {"\x1b", "\u202e"} & set(printed)
+        assert "x" * 100 not in page.text

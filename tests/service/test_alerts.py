@@ -57,7 +57,6 @@ def of(method, name):
 LOGGED_IS_SERVED = {of("auto", "served"): "0+0x#", of("logged", "served"): "1+0x#"}
 NO_LABELS = {of(method, "labels_total"): "7+0x#" for method in ("auto", "baseline", "logged")}
 SET_SYMPTOMS = {
-    "weak_classes{M}": "1+0x#",
     'regime{M,regime="adversarial"}': "1+0x#",
     of("auto", "set_size_total"): "0+1500x#",
     of("auto", "infinite_sets_total"): "0+20x#",
@@ -76,7 +75,7 @@ CASES = {
     "a dip that is noise": ({of("auto", "coverage_ratio"): "0.85+0x#"}, 60, None),
     "a daily job runs late": ({"last_run_timestamp_seconds{M}": "0+0x#"}, 25 * 60, None),
     "a daily job stops": ({"last_run_timestamp_seconds{M}": "0+0x#"}, DAY, "CpmonJobStopped"),
-    "a rare class is missed": ({"weak_classes{M}": "1+0x#"}, 60, "CpmonClassCoverageLow"),
+    "a class was always weak": ({"weak_classes{M}": "1+0x#"}, DAY, None),
     "a harmless shift": (
         {'regime{M,regime="covariate_shift"}': "1+0x#", of("auto", "set_size_total"): "0+700x#"},
         120,

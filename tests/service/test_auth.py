@@ -7,6 +7,7 @@ from serving import in_thread
 
 ROW = [{"prediction": 1}]
 READS = ("/", "/metrics", "/v1/monitors", "/v1/monitors/m", "/openapi.json")
+READS += ("/v1/monitors/m/incidents", "/v1/monitors/m/incidents/1")
 
 
 @pytest.mark.parametrize(

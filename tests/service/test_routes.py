@@ -255,3 +255,18 @@ def test_a_call_that_fails_midway_is_undone(api, monkeypatch, caplog, error):
     assert "out of order" in caplog.text
     assert api.summary()["predictions"] == 0
     assert api.ok("predict", [{"id": 1, "prediction": 2}])["rows"][0]["upper"] == 20
+
+
+def test_incidents_are_listed_and_read_by_id(api):
+    path = "/v1/monitors/m/incidents"
+    assert api.get(path).status_code == 404
+    api.ok("calibrate", CALIBRATION)
+    assert api.get(path).json() == {"incidents": []}
+    api.ok("record", [{"id": f"r{row}", "prediction": 0, "label": 99} for row in range(300)])
+    [incident] = until(lambda: api.summary()["incidents"])
+    assert api.get(f"{path}/{incident['id']}").json() == incident
+    listed = [api.get(path + query).json()["incidents"] for query in ("", "?state=open", "?state=closed")]
+    assert listed == [[incident], [incident], []]
+    assert [api.get(path + end).status_code for end in ("/99", "/first", "?state=new")] == [404, 404, 422]
+    described = api.get("/openapi.json").json()["components"]["schemas"]["Incident"]
+    assert set(described["required"]) == set(incident)
