@@ -22,7 +22,9 @@ def tabled(examples: Sequence[Mapping[str, Any]]) -> Examples:
     keys = [key for key in shown if any(each.get(key) is not None for each in examples)]
     if "time" in keys and "row" in keys:
         keys.remove("row")
-    own = [each["columns"] if isinstance(each.get("columns"), Mapping) else {} for each in examples]
+    own: list[Any] = [
+        each["columns"] if isinstance(each.get("columns"), Mapping) else {} for each in examples
+    ]
     names = list(dict.fromkeys(name for each in own for name in each))
     rows = [
         [shown[key](each.get(key)) for key in keys] + [_value(columns.get(name, "")) for name in names]

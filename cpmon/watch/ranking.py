@@ -6,6 +6,7 @@ these, the surest rise leads, and then the strongest evidence that recent covera
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -93,9 +94,9 @@ def _naming(incidents: Sequence[Summary], by: str | None, version: str) -> dict[
     """Return the ids of the incidents that name each group and version. None stands for any."""
     found = defaultdict[Any, list[int]](list)
     for incident in incidents:
-        groups, versions = ([*_named([incident], column)] or [None] for column in (by, version))
-        for key in ((group, name) for group in groups for name in versions):
-            found[key] += [incident["id"]] if key != (None, None) else []
+        groups, versions = _named([incident], by), _named([incident], version)
+        for key in product(groups or [None], versions or [None]) if groups or versions else ():
+            found[key].append(incident["id"])
     return found
 
 

@@ -196,7 +196,7 @@ class Tallies(Stateful):
         then = _odds(values["before"] - values["past"])
         own = np.maximum(_odds(values["past"]), self._floor / (1 - self._floor))
         odds = 2 * np.maximum(own * np.maximum(now / then, 1), now)
-        return np.maximum(surprise(*values["run"].T, odds / (1 + odds)), 0)
+        return np.maximum(_surprise(values["run"], odds / (1 + odds)), 0)
 
     def _live(self, values: Array) -> Bools:
         """A value that has had no label for far longer than it ever paused has no recent figures."""
@@ -218,10 +218,14 @@ def _odds(counts: Ints) -> Floats:
 
 def _beyond_past(values: Array, floor: float) -> Floats:
     """Return the log likelihood ratio for a run's miss rate above `floor`, or above its past if that is smaller."""
-    run, past = values["run"].T, values["past"].T
-    both = np.clip((run + past)[_MISSES] / np.maximum((run + past)[_LABELS], 1), 1e-12, 1 - 1e-12)
-    change = surprise(*run, both) - surprise(*past, both)
-    return np.maximum(np.minimum(surprise(*run, floor), change), 0)
+    run, past = values["run"], values["past"]
+    labels, misses = (run + past).T
+    both = np.clip(misses / np.maximum(labels, 1), 1e-12, 1 - 1e-12)
+    return np.maximum(np.minimum(_surprise(run, floor), _surprise(run, both) - _surprise(past, both)), 0)
+
+
+def _surprise(counts: Ints, rate: float | Floats) -> Floats:
+    return surprise(counts[:, _LABELS], counts[:, _MISSES], rate)
 
 
 @scan

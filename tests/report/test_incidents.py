@@ -123,7 +123,10 @@ def test_examples_show_the_rows_that_missed(shown, parse):
         assert "id time output set label shop code km order-0 5 Mar 2024 06:00 UTC 30 -inf to 34.25" in text
         assert "34.251 Oslo 1234567890 –" in text
         assert "row output set label 1,200 cat (75.0%) {cat, fox} dog" in text
-    assert [(text.count(" order-"), "id over" in text) for text in (printed, page)] == [(3, False), (20, True)]
+    assert [(text.count(" order-"), "id over" in text) for text in (printed, page)] == [
+        (3, False),
+        (20, True),
+    ]
 
 
 @pytest.mark.slow
