@@ -64,8 +64,17 @@ FAULTS = {
     "-999": ({"x_gap": pl.when(SOME).then(-999).otherwise("x_gap")}, "x_gap is -999 in 30%"),
     "-1": ({"x_age": pl.when(SOME).then(-1).otherwise("x_age")}, "x_age is -1 in"),
     "a default": ({"x_gap": pl.when(SOME).then(0.25).otherwise("x_gap")}, "x_gap is 0.25 in"),
-    "renamed": ({"x_city": pl.col("x_city").replace("Rome", "Roma")}, "x_city has new categories"),
-    "one category": ({"x_city": pl.lit("Lima")}, "x_city is stuck at one value"),
+    "renamed": (
+        {"x_city": pl.col("x_city").replace("Rome", "Roma")},
+        'of the rows, and "Rome" no longer comes',
+    ),
+    "a tenth": (
+        {"x_age": pl.col("x_age") / 10},
+        "to 7.9, where it ranged from 18 to 79",
+    ),
+    "another sign": ({"x_age": -pl.col("x_age")}, "x_age ranges from -7"),
+    "the median": ({"x_age": pl.when(SOME).then(48).otherwise("x_age")}, "x_age is 48 in 3"),
+    "one category": ({"x_city": pl.lit("Lima")}, 'x_city is stuck at "Lima"'),
     "swapped": ({"x_age": pl.col("x_income"), "x_income": pl.col("x_age")}, "swapped with x_income"),
     "together": ({"x_age": None, "x_gap": None, "x_income": 0}, "x_gap, x_income broke with it"),
     "stuck output": ({"prediction": 7}, "prediction is stuck at 7"),
@@ -85,6 +94,19 @@ def test_a_fault_is_one_incident_that_is_named_dated_and_closed(fault):
     assert incident["closed"] is None
 
 
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"x_age": pl.when(ROW % 20 == 0).then(65535).otherwise("x_age")}, "x_age is 65,535 in 5%"),
+        ({"x_age": (pl.col("x_age") - 48) / 18}, "x_age ranges from -1.6"),
+        (FAULTS["renamed"][0], 'x_city has the new category "Roma"'),
+    ],
+)
+def test_the_words_say_what_has_happened(values, words):
+    (incident,) = watched(changed(traffic(), values), method="split")
+    assert words in incident["what"]
+
+
 ODDITIES = {
     "a trend": lambda row, rng: row / 200 + rng.normal(size=len(row)),
     "growth": lambda row, rng: np.exp(row / 3000 + rng.normal(size=len(row))),
@@ -92,6 +114,9 @@ ODDITIES = {
     "a counter": lambda row, rng: row,
     "a walk": lambda row, rng: rng.normal(size=len(row)).cumsum(),
     "a season": lambda row, rng: np.round(10 + 15 * np.cos(row / 3000) + 2 * rng.normal(size=len(row))),
+    "a long step": lambda row, rng: 5 * (row > 5000) + rng.normal(size=len(row)),
+    "twice the spread": lambda row, rng: (1 + (row > 5000)) * rng.normal(size=len(row)),
+    "a constant that comes alive": lambda row, rng: 0.4 + (row > 5000) * rng.normal(0, 0.1, len(row)),
     "a step": lambda row, rng: 3 * (row > 5000) + rng.normal(size=len(row)),
     "the same all day": lambda row, rng: rng.normal(size=100)[row // 300],
     "the month": lambda row, rng: (row // 900 + 9) % 12 + 1,
@@ -142,6 +167,54 @@ def test_an_input_that_breaks_in_some_groups_is_one_incident_that_names_them():
     assert "group s2, s3" in incident["what"]
 
 
+def test_inputs_with_like_ranges_are_found_swapped():
+    log = traffic().with_columns(x_tenure=np.random.default_rng(5).integers(0, 120, ROWS).astype(float))
+    log = changed(log, {"x_age": pl.col("x_tenure"), "x_tenure": pl.col("x_age")}, stop=3000)
+    assert "swapped with x_tenure" in watched(log[1000:3000], log[:1000], method="split")[0]["what"]
+    (incident,) = watched(log[1000:], log[:1000], method="split")
+    assert incident["closed"]
+
+
+@pytest.mark.parametrize("other_traffic", [False, True])
+def test_a_value_that_was_always_common_is_stuck_only_if_the_traffic_is_otherwise_the_same(other_traffic):
+    rng, log = np.random.default_rng(2), traffic(12_000)
+    log = log.with_columns(x_rain=rng.exponential(size=len(log)) * (rng.random(len(log)) < 0.08))
+    log = changed(log, {"x_rain": 0, "x_gap": pl.col("x_gap") + 0.5 * other_traffic})
+    assert len(watched(log[1000:], log[:1000], method="split")) == (not other_traffic)
+
+
+def test_a_vector_that_loses_half_of_its_parts_is_null():
+    vectors = np.random.default_rng(0).normal(size=(ROWS, 64))
+    vectors[BREAKS:, 32:] = np.nan
+    log = traffic().with_columns(x_text=vectors)
+    assert "x_text is null" in watched(log[1000:], log[:1000], method="split")[0]["what"]
+
+
+def test_an_incident_keeps_its_start_when_its_first_input_is_repaired():
+    log = changed(changed(traffic(), {"x_age": None}, 1000, 1500), {"x_gap": None}, 1100)
+    (incident,) = watched(log, method="split")
+    assert (incident["where"], incident["since_row"]) == ([{"column": "x_gap"}], 1000)
+
+
+@pytest.mark.slow
+def test_a_grouped_replay_finds_the_incidents_of_a_live_monitor():
+    log = traffic(24_000).with_columns(site=pl.format("s{}", ROW % 3))
+    log = changed(log, {"x_gap": None}, 3000, 5000)
+    log = changed(log, {"x_age": pl.when(pl.col("site") != "s2").then("x_age")}, 9000, 11_000)
+    log = changed(log, {"x_age": pl.when(pl.col("site") != "s0").then("x_age")}, 20_000)
+    live = watched(log[1500:], log[:1500], by="site", method="split")
+    summary = cpmon.replay(log[1500:], calibration=log[:1500], by="site", method="split").summary
+    replayed = [each for each in summary["incidents"] if each["kind"] == "data"]
+
+    def gist(found):
+        return sorted(
+            (each["since"], each["closed"], each["what"].partition("concerns")[2]) for each in found
+        )
+
+    assert gist(replayed) == gist(live)
+    assert [each[2] for each in gist(live)] == [" group s0, s1, s2.", " group s2.", " group s0."]
+
+
 def test_faults_far_apart_are_two_incidents():
     log = changed(changed(traffic(), {"x_gap": None}, 1000), {"x_age": 40}, 3000)
     assert [each["where"][0]["column"] for each in watched(log)] == ["x_gap", "x_age"]
@@ -178,6 +251,17 @@ def test_a_fault_outlives_versions_and_calibrations_until_one_has_the_new_values
     assert [each["closed"] for each in incidents(monitor)] == [None]
     monitor.calibrate(changed(traffic(1000, seed=6), values, 0).drop("timestamp"))
     assert "spread" not in monitor.predict(log[3000:])["method"]
+    assert [bool(each["closed"]) for each in incidents(monitor)] == [True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["a tenth", "the median"])
+def test_a_calibration_on_the_new_values_ends_a_fault_of_the_distribution(fault):
+    values, monitor = FAULTS[fault][0], calibrated()
+    log = changed(traffic(), values, 1000).drop("label")
+    assert "spread" in monitor.predict(log[:2000])["method"][-20:]
+    monitor.calibrate(changed(traffic(1000, seed=6), values, 0).drop("timestamp"))
+    assert "spread" not in monitor.predict(log[2000:])["method"]
     assert [bool(each["closed"]) for each in incidents(monitor)] == [True]
 
 

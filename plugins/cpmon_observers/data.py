@@ -9,6 +9,9 @@ from cpmon_shared.faults import Fault, Inspector
 
 _TOGETHER_ROWS, _TOGETHER_SECONDS = 200, 3600.0
 """Faults that begin within either of these are taken for one."""
+_APART_SECONDS = 3 * 86_400.0
+"""Where rows are few, faults that begin so far apart are two all the same."""
+_PAST = 50
 _ADVICE = "Repair the job that supplies it. If the new values are right, calibrate on rows that have them."
 
 
@@ -19,7 +22,7 @@ class Data(Observer):
     """
 
     name = "data"
-    state = {"groups": "groups", "group_of": "group_of", "cases": "cases"}
+    state = {"groups": "groups", "group_of": "group_of", "cases": "cases", "past": "past"}
 
     def __init__(self, setup: Setup, options: Any) -> None:
         super().__init__(setup, options)
@@ -27,8 +30,11 @@ class Data(Observer):
         self.group_of = np.zeros(0, np.int64)
         """Each part's place in `groups`, or -1."""
         self.cases: list[dict[str, Any]] = []
-        """Each open incident's `id`, its first `time` and `position`, the broken `inputs` of each group, and
-        whether its words are `final`, as they are once only outputs have yet to recover."""
+        """Each open incident's `id`, its first `time` and `position`, the broken `inputs` of each group, all
+        `groups` and `columns` that it has held, and whether its words are `final`, as they are once only outputs
+        have yet to recover."""
+        self.past: list[dict[str, Any]] = []
+        """The latest closed ones, and `until` when each lasted. A replay may yet send other groups' rows of then."""
         self._places: dict[str | None, int] = {}
         self._inspectors: list[Inspector] = []
 
@@ -108,40 +114,61 @@ class Data(Observer):
             left = [j for j in inputs[key] if j in broken]
             fresh -= set(left)
             if len(inputs) == 1 and left != inputs[key] and not any(map(inspector.name, left)):
-                self._revise([] if by_calibration else [case])
+                if not (by_calibration or case["final"]):
+                    incidents.revise(case["id"], **self._details(case, case["groups"]))
                 case["final"] = True
             inputs[key] = left
             if not left:
                 del inputs[key]
         for j in sorted(fresh):
-            fault = inspector.fault(j)
-            if same := next((each for each in self.cases if self._belongs(each, group, j, fault)), None):
-                same["inputs"][key] = sorted([*same["inputs"].get(key, ()), j])
-                same["final"] = same["final"] and not inspector.name(j)
-            else:
-                case = {"time": fault.time, "position": fault.position, "inputs": {key: [j]}, "final": False}
-                id = incidents.open("data", at=time, topic=self.name, **self._details(case))
-                self.cases.append(case | {"id": id})
+            self._enter(group, j, time)
         for case in (each for each in self.cases if not each["inputs"]):
             incidents.revise(case["id"], advice="Nothing is urgent, since it is over.")
             incidents.close(case["id"], time)
+            if self.setup.grouped and not np.isnan(time):
+                self.past = [*self.past, case | {"until": max(time, case.get("until", time))}][-_PAST:]
         self.cases = [each for each in self.cases if each["inputs"]]
 
-    def _belongs(self, case: dict[str, Any], group: int, j: int, fault: Fault) -> bool:
+    def _enter(self, group: int, j: int, time: float) -> None:
+        """Add an input that was found broken at this time to the incident that it belongs to, or open one."""
+        incidents, fault, key = self.setup.incidents, self._inspectors[group].fault(j), str(group)
+        earlier = [each for each in self.past if time <= each["until"] and group not in each["groups"]]
+        case = next(
+            (each for each in self.cases + earlier if self._belongs(each, group, j, fault, time)), None
+        )
+        if case is None:
+            case = {"time": fault.time, "position": fault.position, "inputs": {key: [j]}, "final": False}
+            id = incidents.open("data", at=time, topic=self.name, **self._details(case))
+            self.cases.append(case | {"id": id, "groups": [group], "columns": [j]})
+            return
+        if case in earlier:
+            self.past.remove(case)
+            self.cases.append(case)
+            incidents.join(case["id"])
+            case["final"] = False
+        case["inputs"][key] = sorted([*case["inputs"].get(key, ()), j])
+        case["groups"], case["columns"] = sorted({*case["groups"], group}), sorted({*case["columns"], j})
+        case["final"] = case["final"] and not self._inspectors[group].name(j)
+        if fault.time < case["time"]:
+            case["time"], case["position"] = fault.time, fault.position
+
+    def _belongs(self, case: dict[str, Any], group: int, j: int, fault: Fault, time: float) -> bool:
         """Whether it is the same input in another group, began at the same moment, or is the output that follows."""
-        if any(j in inputs for inputs in case["inputs"].values()):
+        if j in case["columns"] and not time < case["time"] - _APART_SECONDS:
             return True
         near = abs(fault.position - case["position"]) <= _TOGETHER_ROWS
+        near = near and not abs(fault.time - case["time"]) > _APART_SECONDS
         if str(group) in case["inputs"] and (near or not self._inspectors[group].name(j)):
             return True
         return bool(abs(fault.time - case["time"]) <= _TOGETHER_SECONDS)
 
-    def _details(self, case: dict[str, Any]) -> dict[str, Any]:
+    def _details(self, case: dict[str, Any], concerned: list[int] | None = None) -> dict[str, Any]:
+        """The words name the `concerned` groups, or else those that are still broken."""
         groups, config = sorted(map(int, case["inputs"])), self.setup.monitor.config
         inspector, broken = self._inspectors[groups[0]], case["inputs"][str(groups[0])]
         # An output that an input has broken is not worth a word.
         first, *others = [j for j in broken if inspector.name(j)] or broken
-        fault, name = inspector.fault(first), inspector.name(first)
+        fault, name = inspector.fault(first, self.setup.monitor.category), inspector.name(first)
         output = config.probabilities + self.setup.classes[-1] if self.setup.classify else config.prediction
         subject = name or ("the model's top probability" if self.setup.classify else output)
         what = f"Since {prose.moment(fault.time, fault.position)}, {subject} {fault.words}."
@@ -149,10 +176,12 @@ class Data(Observer):
             what += f" It seems to have been swapped with {inspector.name(others[0])}."
         elif others:
             what += f" {prose.some([str(inspector.name(j)) for j in others])} broke with it."
-        named = [each for group in groups if (each := self.groups[group])]
+        # Whichever input it now speaks of, the incident began with the first.
+        since, row = (case["time"], case["position"]) if fault.time > case["time"] else fault[1:]
+        named = sorted(each for group in concerned or groups if (each := self.groups[group]))
         return {
-            "since": fault.time,
-            "since_row": fault.position,
+            "since": since,
+            "since_row": row,
             "where": [{"column": name or output}],
             "parts": np.flatnonzero(np.isin(self.group_of, groups)) if config.by else None,
             "what": what + f" This concerns group {prose.some(named)}." * bool(named),

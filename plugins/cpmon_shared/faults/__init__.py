@@ -3,7 +3,7 @@
 The observer `data` and the sets of `auto` both rest on it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -12,9 +12,22 @@ import numpy as np
 
 from cpmon.plugin import Array, Block, Bools, Floats, Setup, Stateful, read_only
 from cpmon_shared import bins
-from cpmon_shared.faults import reference, scanning, words
+from cpmon_shared.faults import reference, scanning, shapes, words
 from cpmon_shared.faults.accounts import tolerated
-from cpmon_shared.faults.records import ACCOUNT, CLOCK, COLUMN, FAR, KINDS, NULL, STUCK, TINY, WORDS
+from cpmon_shared.faults.records import (
+    ACCOUNT,
+    CLOCK,
+    COLUMN,
+    CUTS,
+    FAR,
+    KINDS,
+    NULL,
+    RESHAPED,
+    STRETCH,
+    STUCK,
+    TINY,
+    WORDS,
+)
 
 WIDE = 16
 """A list with this many parts is one input."""
@@ -31,7 +44,7 @@ class Fault(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def _inputs(features: tuple[str, ...]) -> list[tuple[str, int, int]]:
+def inputs_in(features: tuple[str, ...]) -> list[tuple[str, int, int]]:
     """Return each input's name, first feature and number of features."""
     found: list[tuple[str, int, int]] = []
     for stem, parts in groupby(enumerate(features), lambda each: each[1].rstrip("0123456789.") + "."):
@@ -46,13 +59,15 @@ def _inputs(features: tuple[str, ...]) -> list[tuple[str, int, int]]:
 class Inspector(Stateful):
     """Watches the inputs and the output of one stream of predictions. How it is cut into blocks makes no difference."""
 
-    state = ("clock", "columns", "accounts", "known", "early")
+    state = ("clock", "columns", "accounts", "known", "recent", "shapes", "early")
 
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._inputs = setup, _inputs(setup.features)
+        self._setup, self._inputs = setup, inputs_in(setup.features)
         self.clock, self.columns = np.zeros(1, CLOCK), np.zeros(0, COLUMN)
         self.clock["time"], self.clock["grouped"] = np.nan, setup.grouped
         self.accounts, self.known = np.zeros((0, len(KINDS)), ACCOUNT), np.zeros((0, 2, WORDS), np.uint64)
+        self.recent, self.shapes = np.zeros((0, STRETCH), np.float32), np.zeros((0, 4, CUTS), np.float32)
+        """Each input's latest values, and its shape in the reference."""
         self.early: list[Array] = []
         """The features and outputs of the first rows, while there is no reference."""
 
@@ -67,7 +82,7 @@ class Inspector(Stateful):
         """
         if not len(self.columns):
             start = self._gather(block, categorical) + 1
-        own = self.clock, self.columns, self.accounts, self.known
+        own = self.clock, self.columns, self.accounts, self.known, (self.recent, self.shapes)
         return scanning.inspect(
             *own, block.is_label, block.features, block.outputs, block.tags, start, broken
         )
@@ -80,18 +95,24 @@ class Inspector(Stateful):
         """None stands for the model's output."""
         return self._inputs[j][0] if j < len(self._inputs) else None
 
-    def fault(self, j: int) -> Fault:
-        """Return an input's open fault, or else the one that has just ended."""
-        accounts = self.accounts[j]
+    def fault(self, j: int, category: Callable[[int, float], str | None] = lambda *_: None) -> Fault:
+        """Return an input's open fault, or else the one that has just ended. `category` names a feature's code."""
+        column, accounts = self.columns[j], self.accounts[j]
         kinds = np.flatnonzero(
             accounts["open"] if accounts["open"].any() else accounts["ended"] == accounts["ended"].max()
         )
-        kind, first = kinds[(accounts["quiet"][kinds] > 0).argmin()], kinds[accounts["began"][kinds].argmin()]
-        said = words.describe(self.columns[j], accounts[kind], kind)
+        first = kinds[accounts["began"][kinds].argmin()]
+        kinds = lasting if len(lasting := kinds[accounts["quiet"][kinds] == 0]) else kinds
+        # A signature that a few rows have by chance does not describe what has happened to all.
+        shares = accounts["odd"][kinds] / np.maximum(accounts["seen"][kinds], 1)
+        kind = kinds[(shares >= shares.max() / 2).argmax()]
+        said = words.describe(column, accounts[kind], kind, lambda code: category(int(column["first"]), code))
         return Fault(said, float(accounts["time"][first]), int(accounts["position"][first]))
 
     def look_swapped(self, first: int, second: int) -> bool:
-        """Whether the odd values of each of two inputs lie where the other's used to."""
+        """Whether each of two inputs has the other's distribution, or odd values where the other's used to lie."""
+        if self.accounts[first, RESHAPED]["open"] and self.columns[first]["partner"] == second:
+            return True
         for own, other in ((first, second), (second, first)):
             accounts, column = self.accounts[own, [FAR, TINY]], self.columns[other]
             margin = (column["high"] - column["low"]) / 2
@@ -108,11 +129,15 @@ class Inspector(Stateful):
             self._lay_out(outputs.shape[1], categorical)
         rows, self.early = bins.sample(len(features)), []
         features, outputs = read_only(features[rows]), read_only(outputs[rows])
-        for column, accounts in zip(self.columns, self.accounts, strict=True):
+        for j, (column, accounts) in enumerate(zip(self.columns, self.accounts, strict=True)):
             values = scanning.values_of(column["first"], column["width"], features, outputs)
-            reference.learn(column, accounts, self.known, values)
+            reference.learn(column, accounts, self.known, self.shapes[j], values)
             for kind in np.flatnonzero(accounts["open"]).tolist():
-                if _is_usual(column, accounts[kind], kind, values):
+                if (
+                    shapes.is_like_reference(self.recent, self.shapes, j)
+                    if kind == RESHAPED
+                    else _is_usual(column, accounts[kind], kind, values)
+                ):
                     accounts["open"][kind], accounts["score"][kind], column["run"] = False, 0, 1
 
     def _gather(self, block: Block, categorical: Sequence[bool] | Bools) -> int:
@@ -136,6 +161,9 @@ class Inspector(Stateful):
         columns["bits"] = np.where(coded, coded.cumsum() - 1, -1)
         columns["scaled"] = ~coded & ((columns["width"] > 0) | (not self._setup.classify))
         columns["low"], columns["high"], columns["last"], columns["rest"] = np.inf, -np.inf, np.nan, np.nan
+        columns["common"] = columns["pile"] = columns["gone"] = np.nan
+        self.recent = np.full((len(places), STRETCH), np.nan, np.float32)
+        self.shapes = np.full((len(places), 4, CUTS), np.nan, np.float32)
         self.accounts = np.zeros((len(places), len(KINDS)), ACCOUNT)
         self.accounts["value"] = np.nan
         self.known = np.zeros((coded.sum(), 2, WORDS), np.uint64)

@@ -54,7 +54,7 @@ def declare(account: Any) -> None:
 
 @scan
 def suspect(account: Any, kind: int, odd: bool, weight: float, value: float, clock: Any) -> None:
-    """Advance the CUSUM of a fault that is not open, and open it once that is high enough."""
+    """Advance the CUSUM of a fault that single values show, and open it once that is high enough."""
     if account["score"] == 0:
         if not odd:
             return

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-NULL, SENTINEL, STUCK, UNKNOWN, FAR, TINY, PILED = KINDS = tuple(range(7))
+NULL, SENTINEL, STUCK, UNKNOWN, RESHAPED, FAR, TINY, PILED = KINDS = tuple(range(8))
 """The kinds of fault. Where an input shows several, the first describes it best."""
 
 PROVEN = 30
@@ -11,6 +11,11 @@ TICK = 256
 """Every so many rows, ranges and usual shares move back towards the reference, and rare new categories become known."""
 WORDS = 128
 """Known categories are bits in so many words. Where there are too many for them, all values come to look known."""
+STRETCH, CUTS = 64, 9
+"""So many rows at a time are compared with the reference, at so many of its quantiles."""
+CUT, SHARE, MASS, LEAN = range(4)
+"""An input's shape: those quantiles, and the shares of the reference that lie up to each, and at it.
+`LEAN` is how much more of the recent stretches lies up to each."""
 
 COLUMN = np.dtype(
     [
@@ -24,6 +29,7 @@ COLUMN = np.dtype(
         ("busy", "?"),  # whether any account holds evidence
         ("distinct", "?"),  # whether nearly all reference values differ
         ("scaled", "?"),  # whether it has a unit, as categories and probabilities have not
+        ("excused", "?"),  # whether the traffic has moved during its present run, which may explain that
         ("first", "i4"),  # its place among the features, and how many they are: 0 for the model's output
         ("width", "i4"),
         ("bits", "i4"),  # its place among the categorical inputs, or -1
@@ -38,6 +44,20 @@ COLUMN = np.dtype(
         ("core_low", "f8"),  # nine reference values in ten lie between these
         ("core_high", "f8"),
         ("in_core", "f8"),  # while its scale is off: the share of its other values that lie there
+        ("common", "f8"),  # the commonest value of the reference, its share, and that of the next
+        ("common_share", "f4"),
+        ("runner_up", "f4"),
+        ("spread", "f4"),  # the reference's standard deviation
+        ("log_size", "f4"),  # and the mean and the deviation of the logarithms of its magnitudes
+        ("log_spread", "f4"),
+        ("distance", "f4"),  # how far the last stretch is from the reference
+        ("bar", "f4"),  # while it is reshaped: the distance below which it has been repaired
+        ("pile", "f4"),  # a rare value that was common in the last stretch
+        ("gone", "f4"),  # while it has new categories: one that no longer comes
+        ("partner", "i4"),  # the input that it has been swapped with, or -1
+        ("steady", "i4"),  # how many stretches have been like the reference
+        ("unlike", "i2"),  # how many of the latest have not
+        ("moves", "i2"),  # and how often that has lasted
     ],
     align=True,
 )
@@ -64,5 +84,14 @@ ACCOUNT = np.dtype(
     align=True,
 )
 
-CLOCK = np.dtype([("rows", "i8"), ("time", "f8"), ("position", "i8"), ("grouped", "?")], align=True)
-"""How many rows have been inspected, and the last of them."""
+CLOCK = np.dtype(
+    [
+        ("rows", "i8"),  # how many have been inspected
+        ("time", "f8"),  # the last of them
+        ("position", "i8"),
+        ("middle", "f8"),  # and the one in the middle of the latest stretch
+        ("middle_position", "i8"),
+        ("grouped", "?"),
+    ],
+    align=True,
+)

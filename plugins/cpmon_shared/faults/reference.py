@@ -5,13 +5,26 @@ from typing import Any
 import numpy as np
 
 from cpmon.plugin import Array, Floats
-from cpmon_shared.faults.records import FAR, NULL, PROVEN, TICK, TINY, UNKNOWN, WORDS
+from cpmon_shared.faults.records import (
+    CUT,
+    CUTS,
+    FAR,
+    LEAN,
+    MASS,
+    NULL,
+    PROVEN,
+    SHARE,
+    TICK,
+    TINY,
+    UNKNOWN,
+    WORDS,
+)
 
 _DISTINCT = 0.8
 _TINY_FACTOR = 4
 
 
-def learn(column: Any, accounts: Array, known: Array, values: Floats) -> None:
+def learn(column: Any, accounts: Array, known: Array, shape: Array, values: Floats) -> None:
     """Take one input's reference values. A run of equal values counts as one."""
     null = np.isnan(values)
     shares, values = np.zeros(len(accounts)), values[~null]
@@ -20,6 +33,7 @@ def learn(column: Any, accounts: Array, known: Array, values: Floats) -> None:
         starts, lengths = _runs(null)
         column["longest_null"] = max(column["longest_null"], lengths[null[starts]].max())
     if len(values):
+        _learn_shape(column, shape, np.sort(values))
         starts, lengths = _runs(values)
         values = values[starts]
         _learn_runs(column, values, lengths)
@@ -40,6 +54,21 @@ def learn(column: Any, accounts: Array, known: Array, values: Floats) -> None:
 def _runs(values: Array) -> tuple[Array, Array]:
     bounds = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1], [True]]))
     return bounds[:-1], bounds[1:] - bounds[:-1]
+
+
+def _learn_shape(column: Any, shape: Array, ordered: Floats) -> None:
+    starts, counts = _runs(ordered)
+    column["common"], column["common_share"] = ordered[starts[counts.argmax()]], counts.max() / len(ordered)
+    column["runner_up"] = np.partition(counts, -2)[-2] / len(ordered) if len(counts) > 1 else 0.0
+    rounded = ordered.astype(np.float32)
+    shape[CUT] = rounded[(2 * np.arange(CUTS) + 1) * len(ordered) // (2 * CUTS)]
+    shape[SHARE] = np.searchsorted(rounded, shape[CUT], "right") / len(ordered)
+    shape[MASS] = shape[SHARE] - np.searchsorted(rounded, shape[CUT]) / len(ordered)
+    shape[LEAN] = 0
+    inner = ordered[len(ordered) // 200 : len(ordered) - len(ordered) // 200]
+    column["spread"] = inner.std()
+    if len(logs := np.log(np.abs(inner[inner != 0]))):
+        column["log_size"], column["log_spread"] = logs.mean(), logs.std()
 
 
 def _learn_runs(column: Any, values: Floats, lengths: Array) -> None:

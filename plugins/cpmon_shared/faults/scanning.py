@@ -5,23 +5,42 @@ from typing import Any
 import numpy as np
 
 from cpmon.plugin import Array, Bools, Floats, kernel, scan
+from cpmon_shared.faults import shapes
 from cpmon_shared.faults.accounts import HORIZON, LASTING, begin, declare, follow, suspect
-from cpmon_shared.faults.records import FAR, NULL, PILED, PROVEN, SENTINEL, STUCK, TICK, TINY, UNKNOWN, WORDS
+from cpmon_shared.faults.records import (
+    FAR,
+    NULL,
+    PILED,
+    PROVEN,
+    RESHAPED,
+    SENTINEL,
+    STRETCH,
+    STUCK,
+    TICK,
+    TINY,
+    UNKNOWN,
+    WORDS,
+)
 
 _MARKED = 31
 _SHORTEST_RUN = 64
 """A shorter run is a burst, such as of retries, unless it lasts."""
 _FEW_CHANGES, _MANY_CHANGES = 8, 100
-_NINES = (99.0, 999.0, 9999.0, 99999.0, 999999.0, 9999999.0)
+_NINES = [10.0**digits - last for digits in range(2, 10) for last in (1, 0.1, 0.01)]
+_LARGEST_INTEGERS = [2.0**bits - last for bits in (15, 16, 31, 32, 63, 64) for last in (1, 0)]
+_SENTINELS = tuple(np.unique(np.array(_NINES + _LARGEST_INTEGERS, np.float32)).tolist())
 
 
 @scan
 def _value(first: int, width: int, features: Array, outputs: Floats, i: int) -> float:
-    """Return an input's value: for a vector a fixed mix of its parts, and for classes the top probability."""
+    """Return an input's value: for a vector a fixed mix of its parts, and for classes the top probability.
+
+    A vector is null if half of its parts are.
+    """
     if width == 1:
         return float(features[i, first])
-    total, known = 0.0, width == 0
-    if known:
+    total, known = 0.0, 0
+    if width == 0:
         total = outputs[i, 0]
         for k in range(1, outputs.shape[1]):
             total = max(total, outputs[i, k])
@@ -29,8 +48,8 @@ def _value(first: int, width: int, features: Array, outputs: Floats, i: int) -> 
     for k in range(width):
         if not np.isnan(features[i, first + k]):
             total += features[i, first + k] * ((k * 40503 + 9973 & 0xFFFF) / 0x8000 - 1)
-            known = True
-    return total if known else np.nan
+            known += 1
+    return total if 2 * known > width else np.nan
 
 
 @kernel
@@ -44,7 +63,7 @@ def values_of(first: int, width: int, features: Array, outputs: Floats) -> Float
 @scan
 def run_limit(column: Any, value: float) -> float:
     """Return the longest run of this value that is no fault. Long runs vary more than short ones."""
-    if column["changes"] < PROVEN and not column["distinct"]:
+    if column["excused"] or (column["changes"] < PROVEN and not column["distinct"]):
         return np.inf
     longest = column["longest"] if value == column["rest"] else column["second"]
     if longest > 24 and longest > 4 * column["second"]:
@@ -63,7 +82,7 @@ def _count_run(column: Any, stuck: Any, value: float, clock: Any, time: float, p
                 column["second"] = min(column["longest"], column["run"])
                 if column["run"] > column["longest"]:
                     column["rest"], column["longest"] = column["last"], column["run"]
-        column["last"], column["run"] = value, 1
+        column["last"], column["run"], column["excused"] = value, 1, False
         column["changes"] += 1
         return
     column["run"] = min(column["run"] + 1, 2**30)
@@ -84,7 +103,8 @@ def _is_sentinel(column: Any, value: float) -> bool:
     if value == 0 or value == -1:
         varied = column["reference_changes"] >= _MANY_CHANGES
         return bool(varied and low >= 0 and (value < low - (high - low) / 10 or value == -1))
-    return abs(value) in _NINES and (value < low - (high - low) / 2 or value > high + (high - low) / 2)
+    apart = value < low - (high - low) / 2 or value > high + (high - low) / 2
+    return bool(apart and float(np.float32(abs(value))) in _SENTINELS)
 
 
 @scan
@@ -138,7 +158,10 @@ def _weigh(column: Any, accounts: Array, j: int, found: int, value: float, clock
     for kind in range(accounts.shape[1]):
         account, odd = accounts[j, kind], kind == found
         if kind == PILED:
-            odd = column["distinct"] and found < 0 and value == account["value"]
+            watched = column["distinct"] or account["open"]
+            odd = watched and found < 0 and np.float32(value) == np.float32(account["value"])
+        elif kind == RESHAPED:
+            odd = account["open"] and column["distance"] > column["bar"]
         elif kind == STUCK:
             odd = column["run"] > 2 and (
                 value == account["value"] or column["run"] > run_limit(column, value)
@@ -147,7 +170,8 @@ def _weigh(column: Any, accounts: Array, j: int, found: int, value: float, clock
         counts = kind == NULL or (found != NULL and not (sized and value == 0))
         if account["open"]:
             if counts:
-                follow(account, odd, value, clock)
+                # The rest of the stretch in which it was repaired does not describe it.
+                follow(account, odd, account["most"] if kind == RESHAPED else value, clock)
             if sized and counts and not odd:
                 column["in_core"] += (
                     (column["core_low"] <= value <= column["core_high"]) - column["in_core"]
@@ -203,6 +227,7 @@ def inspect(
     columns: Array,
     accounts: Array,
     known: Array,
+    stretches: tuple[Array, Array],
     skipped: Bools,
     features: Array,
     outputs: Floats,
@@ -211,15 +236,17 @@ def inspect(
     broken: Bools,
 ) -> int:
     """Mark the broken rows from `start` on. Returns the row at which a fault opened or ended, or the number of rows."""
-    clock = clocks[0]
+    clock, (recent, references) = clocks[0], stretches
     for i in range(start, len(skipped)):
         if skipped[i]:
             continue
         time, position, turned = clock["time"], clock["position"], False
         clock["time"], clock["position"] = tags[i]["time"], tags[i]["position"]
+        place = clock["rows"] % STRETCH
         for j in range(len(columns)):
             column = columns[j]
             value = _value(column["first"], column["width"], features, outputs, i)
+            recent[j, place] = value
             plain = (column["low"] <= value) & (value <= column["high"]) & (abs(value) >= column["small"])
             fresh = (value != column["last"]) & (value != column["mark"])
             if plain & fresh & (column["run"] == 1) & (not column["busy"]):
@@ -246,6 +273,10 @@ def inspect(
         clock["rows"] += 1
         for j in range(len(columns) if clock["rows"] % _MARKED == 0 else 0):
             columns[j]["mark"] = columns[j]["last"] if columns[j]["distinct"] else np.nan
+        if place == STRETCH // 2:
+            clock["middle"], clock["middle_position"] = clock["time"], clock["position"]
+        elif place == STRETCH - 1:
+            turned |= shapes.judge(columns, accounts, recent, references, clock)
         if clock["rows"] % TICK == 0:
             _relax(columns, accounts, known)
         if turned:
