@@ -127,7 +127,7 @@ def test_a_data_incident_explains_it_and_leaves_the_range_open():
     monitor.record(rows(1000, shift=1).drop("label"))
     summary = status(monitor)
     assert not estimates(summary)
-    assert summary["estimate"]["low"] == 0
+    assert (summary["estimate"]["low"], summary["estimate"]["high"]) == (0, 1)
 
 
 def test_sets_that_widen_by_themselves_are_credited():
@@ -213,14 +213,73 @@ def test_the_calibration_still_speaks_once_pinned_sets_are_served():
     assert "the sets of split" in estimates(status(monitor))[0]["what"]
 
 
-def test_a_classifier_that_grows_less_sure_is_believed():
+@pytest.mark.parametrize("power", [0.6, 1, 2])
+def test_a_classifier_that_grows_less_sure_is_believed_however_it_is_tempered(power):
     rng = np.random.default_rng(0)
     odds = np.exp(rng.normal(size=(4000, 10)) * np.repeat([3, 1.5], [3000, 1000])[:, None])
     chances = odds / odds.sum(axis=1, keepdims=True)
     label = [f"c{k}" for k in (chances.cumsum(axis=1) < rng.random((4000, 1))).sum(axis=1)]
+    chances = chances**power / (chances**power).sum(axis=1, keepdims=True)
     log = pl.DataFrame({f"p_c{k}": chances[:, k] for k in range(10)} | {"label": label})
     monitor = cpmon.Monitor(method="split")
     monitor.calibrate(log[:3000])
     truth = covered(monitor.predict(log[3000:].drop("label")), log[3000:])
     summary = status(monitor)
     assert summary["estimate"]["low"] < truth < summary["estimate"]["high"] < 0.89
+    assert summary["estimate"]["coverage"] == pytest.approx(truth, abs=0.025)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_an_idle_feature_that_repeats_all_day_does_not_move_the_estimate(shuffled):
+    def daily(frame):
+        values = np.random.default_rng(0).normal(size=(3, 99))
+        return frame.with_columns(**{f"x_day{k}": values[k, frame["id"].to_numpy() // 250] for k in range(3)})
+
+    monitor, found = cpmon.Monitor(method="split"), []
+    monitor.calibrate(daily(rows(3000, -3000)).sample(fraction=1, shuffle=shuffled, seed=0))
+    for day in range(12):
+        monitor.record(daily(rows(1000, 1000 * day).with_columns(id=250 * day)).drop("id", "label"))
+        found.append(status(monitor)["estimate"]["coverage"])
+    assert found[1:] == pytest.approx([0.9] * 11, abs=0.02)
+
+
+@pytest.mark.slow
+def test_one_bad_week_is_not_expected_again_with_its_month():
+    rng, hour = np.random.default_rng(0), np.arange(10_000)
+    error = rng.normal(size=len(hour)) * np.where((hour > 2300) & (hour < 2500), 9, 1)
+    log = rows(len(hour)).with_columns(x_month=hour // 720 % 10, label=pl.col("prediction") + error)
+    monitor = cpmon.Monitor(method="split")
+    monitor.calibrate(log[:7200])
+    monitor.record(log[7200:].drop("label"))
+    assert not estimates(status(monitor))
+
+
+@pytest.mark.slow
+def test_a_wide_vector_does_not_crowd_out_the_other_features():
+    def embedded(frame):
+        vectors = np.random.default_rng(len(frame)).normal(size=(len(frame), 400))
+        return pl.DataFrame({"x_a": vectors}).hstack(frame)
+
+    monitor = cpmon.Monitor(method="split")
+    monitor.calibrate(embedded(rows(3000, -3000)))
+    monitor.record(embedded(rows(1000, shift=1)).drop("label"))
+    assert status(monitor)["estimate"]["high"] < 0.87
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moved", [[0], [1], [3], [0, 1, 2, 3]])
+def test_a_grouped_replay_ends_as_a_live_monitor_does(moved):
+    easy, hard = (rows(12_000, shift=shift).with_columns(shop=pl.col("id") % 4) for shift in (0, 1.2))
+    late = pl.col("shop").is_in(moved) & (pl.col("id") >= 8000)
+    log = pl.concat([easy.filter(~late), hard.filter(late)]).sort("id").drop("label")
+    calibration = rows(4000, -4000).with_columns(shop=pl.col("id") % 4)
+    monitor = cpmon.Monitor(method="split", by="shop")
+    monitor.calibrate(calibration)
+    monitor.predict(log)
+    live = status(monitor)
+    replayed = cpmon.replay(log, calibration=calibration, method="split", by="shop").summary
+    assert replayed["estimate"]["coverage"] == pytest.approx(live["estimate"]["coverage"], abs=0.02)
+    where = [{"column": "shop", "values": [str(moved[0])]}] * (len(moved) == 1)
+    for summary in (live, replayed):
+        assert [(each["where"], each["closed"]) for each in estimates(summary)] == [(where, None)]

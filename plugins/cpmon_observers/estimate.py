@@ -31,8 +31,11 @@ _PART = np.dtype([("epoch", "i8"), ("since", "i8"), ("method", "i1")])
 """A checksum of the part's calibration rows, the first row that they hold for, and whose sets it serves."""
 _SHORT, _RECOVERED = 1.55, 1.25
 """The odds of a miss, as multiples of alpha's, at which an incident opens and closes."""
-_CLEAR = 4.0
-"""The standard errors by which the predictions must be riskier than the labelled rows."""
+_CLEAR, _LIKELY = 4.0, 2.5
+"""The standard errors by which the predictions must be riskier than the labelled rows: those of chance, which is
+tried anew at every look, and those that include the trees' own error, which is not."""
+_ALWAYS = 8
+"""One look in so many is never left out. Nor is that before a summary."""
 _AMPLE = 800
 """So many predictions end an incident whatever their standard error."""
 _GROUP_ROWS = 2000
@@ -50,7 +53,7 @@ class Estimate(Observer):
     """
 
     name = "estimate"
-    state = {"risks": "risks", "parts": "parts", "groups": "groups", "case": "case", "cut": "cut"}
+    state = {"risks": "risks", "parts": "parts", "groups": "groups", "case": "case", "reading": "reading"}
     summary_keys = ("estimate",)
     gauges = {
         "coverage": "What the served sets are expected to cover on the latest predictions, labelled or not.",
@@ -61,16 +64,19 @@ class Estimate(Observer):
     def __init__(self, setup: Setup, options: Any) -> None:
         super().__init__(setup, options)
         self._classify = len(setup.classes) > 1
-        self.risks = Risks(samples.width_of(len(setup.features), self._classify), self._classify)
-        self.cut = float(setup.alpha)
-        """The least probability of a class in the first calibration's sets."""
+        self._features = samples.features_read(setup.features)
+        self.risks = Risks(len(self._features), len(setup.classes), setup.grouped)
+        self.reading = [float(setup.alpha), 1.0]
+        """The least probability of a class in the first calibration's sets, and the power that makes the model's
+        probabilities fit its labels best."""
         self.parts = np.zeros(0, _PART)
         self.groups: list[str | None] = []
         """The group of each part."""
         self.case: dict[str, Any] = {"incident": None, "group": None, "since": ""}
         """The open incident, with its group and its start in words; whose sets are served; the kept predictions since
-        it began, or since another ended; and the calibration rows since the last look."""
-        self.case |= {"method": BASELINE, "unexplained": 0, "offered": 0}
+        it began, or since another ended, and the time `from` which those count; and the calibration rows since the
+        last look, and how many looks there have been."""
+        self.case |= {"method": BASELINE, "unexplained": 0, "offered": 0, "from": 0.0, "looks": 0}
         config = setup.monitor.config
         self._learns = config.method == "auto" or config.score == "learned"
 
@@ -87,13 +93,19 @@ class Estimate(Observer):
         self._serve([part])
         if is_new and self._kind() == BASELINE:
             if self._classify and not len(risks.labelled) and (held := ~missed & (rows.label >= 0)).any():
-                self.cut = float(rows.outputs[held, rows.label[held].astype(np.int64)].min())
+                cut = float(rows.outputs[held, rows.label[held].astype(np.int64)].min())
+                self.reading = [cut, samples.best_power(rows)]
             self.case["offered"] += len(rows)
             room = risks.labelled.most if calibration.group is None else _GROUP_ROWS
             kept = samples.evenly(len(rows), room / self.case["offered"])
             facts = np.zeros((len(kept), FACTS))
             facts[:, EPOCH], facts[:, KIND], facts[:, MISSED] = epoch, BASELINE, missed[kept]
-            risks.add(risks.labelled, samples.inputs_of(rows, kept, np.zeros(len(kept)), self.cut), facts)
+            facts[:, TIME] = np.nan if calibration.position else -np.inf
+            risks.add(
+                risks.labelled,
+                samples.inputs_of(rows, kept, self._features, np.zeros(len(kept)), *self.reading),
+                facts,
+            )
             risks.pace["unfitted"] += len(kept)
 
     @hookimpl
@@ -114,7 +126,8 @@ class Estimate(Observer):
             elif due == samples.LOOK:
                 risks.end_stretch()
                 self.case["offered"] = 0
-                self._judge(float(risks.predicted.facts[-1, TIME]))
+                if not self._is_calm():
+                    self._judge(float(risks.predicted.facts[-1, TIME]))
 
     @hookimpl
     def review(self, facts: Review) -> None:
@@ -130,8 +143,8 @@ class Estimate(Observer):
         else:
             return {}
         # A broken input says nothing of the row, so its sets may miss any number of labels.
-        low = 0.0 if self.setup.incidents.find("data", "data", None) else 1 - most
-        figures = {"coverage": 1 - missed, "low": low, "high": 1 - least}
+        least, most = (0.0, 1.0) if self.setup.incidents.find("data", "data", None) else (least, most)
+        figures = {"coverage": 1 - missed, "low": 1 - most, "high": 1 - least}
         return figures | {"estimate": figures | {"rows": rows}}
 
     def _kind(self) -> int:
@@ -149,6 +162,8 @@ class Estimate(Observer):
 
     def _keep(self, issued: Issued, kept: Ints, method: int) -> None:
         block, risks, kind, facts = issued.block, self.risks, self._kind(), np.empty((len(kept), FACTS))
+        is_label = block.is_label[kept]
+        kept, labels = np.concatenate([kept[is_label], kept[~is_label]]), int(np.count_nonzero(is_label))
         sizes = issued.size[kept].clip(1e-30, 1e30) + 0.5 * self.setup.classify
         size = np.log(sizes[:, method] / (sizes[:, BASELINE] if kind == BASELINE else 1.0))
         part = issued.part[kept]
@@ -158,10 +173,18 @@ class Estimate(Observer):
             block.row[kept] >= self.parts["since"][part], self.parts["epoch"][part], -1
         )
         facts[:, STAMP] = block.columns[kept, ISSUED_AT]
-        inputs, is_label = samples.inputs_of(block, kept, size, self.cut), block.is_label[kept]
-        risks.add(risks.labelled, inputs[is_label], facts[is_label])
-        risks.add(risks.predicted, inputs[~is_label], facts[~is_label])
-        self.case["unexplained"] += len(kept) - int(is_label.sum())
+        inputs = samples.inputs_of(block, kept, self._features, size, *self.reading)
+        risks.add(risks.labelled, inputs[:labels], facts[:labels])
+        risks.add(risks.predicted, inputs[labels:], facts[labels:])
+        self.case["unexplained"] += len(kept) - labels
+
+    def _is_calm(self) -> bool:
+        """Whether a look may be left out, as most are while the predictions are no riskier than the labelled rows."""
+        case, alpha = self.case, self.setup.alpha
+        case["looks"] += 1
+        if case["incident"] or self.setup.grouped or not case["looks"] % _ALWAYS:
+            return False
+        return self.risks.rise() < (with_odds(alpha, _SHORT) - negligible_miss_rate(alpha)) / 2
 
     def _judge(self, time: float) -> None:
         case, incidents = self.case, self.setup.incidents
@@ -170,19 +193,28 @@ class Estimate(Observer):
         if incidents.find("data", "data", parts):
             self._close(time, "See the incident on the broken input, which explains it.")
         elif not id and incidents.find("coverage", "alarms", parts):
-            case["unexplained"] = 0
-        elif case["unexplained"] >= FEWEST:
+            self._count_from_now()
+        elif self._unexplained() >= FEWEST:
             outlook = self._outlook(group)
             if id and (outlook is None or self._has_recovered(outlook)):
                 self._close(time, "Nothing is urgent, since it is over.")
-            elif id and outlook:
-                incidents.revise(id, parts=parts, what=self._what(outlook))
-            elif outlook:
+            elif id and outlook and outlook.missed >= with_odds(self.setup.alpha, _RECOVERED):
+                if group is not None and (whole := self._outlook(None)) and self._falls_short(whole):
+                    outlook, case["group"] = (whole, None) if self._blame(whole) is None else (outlook, group)
+                incidents.revise(id, **self._details(outlook))
+            elif outlook and not id:
                 self._open(outlook, time)
 
     def _outlook(self, group: str | None) -> Outlook | None:
         parts = None if group is None else np.isin(np.arange(len(self.parts)), self._latest_parts(group))
-        return self.risks.outlook(self._kind(), self.case["unexplained"], parts)
+        return self.risks.outlook(self._kind(), self._unexplained(), parts)
+
+    def _unexplained(self) -> int:
+        """Return how many of the latest predictions may be judged. Groups may come out of order, so times decide."""
+        times = self.risks.predicted.facts[:, TIME]
+        if self.setup.grouped and not np.isnan(times).any():
+            return int(np.count_nonzero(times >= self.case["from"]))
+        return int(self.case["unexplained"])
 
     def _latest_parts(self, group: str | None) -> list[int]:
         parts = np.flatnonzero(np.bincount(self.risks.predicted.facts[:, PART].astype(np.int64)))
@@ -199,7 +231,9 @@ class Estimate(Observer):
         tolerated = negligible_miss_rate(self.setup.alpha)
         short = min(outlook.level, tolerated) + outlook.move >= with_odds(self.setup.alpha, _SHORT)
         sure = outlook.missed - 2 * math.hypot(outlook.level_error, outlook.move_error) > tolerated
-        return short and sure and outlook.move > _CLEAR * outlook.move_error
+        return (
+            short and sure and outlook.move > max(_CLEAR * outlook.chance_error, _LIKELY * outlook.move_error)
+        )
 
     def _has_recovered(self, outlook: Outlook) -> bool:
         """A few easy rows are not enough."""
@@ -207,16 +241,22 @@ class Estimate(Observer):
         sure = outlook.rows >= _AMPLE or outlook.missed + 2 * outlook.move_error < with_odds(alpha, _SHORT)
         return sure and outlook.missed < with_odds(alpha, _RECOVERED)
 
+    def _blame(self, outlook: Outlook) -> str | None:
+        """Return the group that accounts for most of the move of all traffic, if one does."""
+        if self.setup.monitor.config.by is None:
+            return None
+        excess = np.bincount(outlook.facts[-_BLAMED:, PART].astype(np.int64), outlook.risks[-_BLAMED:])
+        return self._group_of(int(excess.argmax())) if 2 * excess.max() > excess.sum() else None
+
     def _open(self, outlook: Outlook, time: float) -> None:
         """Open an incident if all traffic falls short, or the group that accounts for most of its move."""
         case, group, judged = self.case, None, len(outlook.risks)
-        if self.setup.monitor.config.by is not None:
-            moved = outlook.facts[-_BLAMED:, PART].astype(np.int64), outlook.risks[-_BLAMED:]
-            excess = np.bincount(*moved)
-            name = self._group_of(worst := int(excess.argmax()))
-            own = self._outlook(name) if name is not None and 2 * excess[worst] > excess.sum() else None
-            if own and self._falls_short(own):
-                outlook, group = own, name
+        if (
+            (name := self._blame(outlook)) is not None
+            and (own := self._outlook(name))
+            and self._falls_short(own)
+        ):
+            outlook, group = own, name
         if not self._falls_short(outlook):
             return
         first = outlook.facts[-outlook.lasted()]
@@ -224,23 +264,28 @@ class Estimate(Observer):
         # The rows before its start must not dilute it.
         case["unexplained"] = max(outlook.lasted(), outlook.rows) * judged // len(outlook.risks)
         case["group"], case["since"] = group, prose.moment(since, row)
-        case["incident"] = self.setup.incidents.open(
-            "estimate",
-            self._what(outlook),
-            at=time,
-            topic=self.name,
-            since=since,
-            since_row=row,
-            parts=self._latest_parts(group),
-            where=[{"column": self.setup.monitor.config.by, "values": [group]}] * (group is not None),
-            advice=_ADVICE,
-        )
+        case["from"] = case["from"] if math.isnan(since) else since
+        details: dict[str, Any] = self._details(outlook) | {
+            "since": since,
+            "since_row": row,
+            "advice": _ADVICE,
+        }
+        case["incident"] = self.setup.incidents.open("estimate", at=time, topic=self.name, **details)
+
+    def _details(self, outlook: Outlook) -> dict[str, Any]:
+        group = self.case["group"]
+        where = [{"column": self.setup.monitor.config.by, "values": [group]}] * (group is not None)
+        return {"what": self._what(outlook), "parts": self._latest_parts(group), "where": where}
+
+    def _count_from_now(self) -> None:
+        self.case |= {"unexplained": 0, "from": math.nextafter(self.risks.pace["newest"][0], math.inf)}
 
     def _close(self, time: float, advice: str) -> None:
         if id := self.case["incident"]:
             self.setup.incidents.revise(id, advice=advice)
             self.setup.incidents.close(id, time)
-        self.case |= {"incident": None, "group": None, "unexplained": 0}
+        self.case |= {"incident": None, "group": None}
+        self._count_from_now()
 
     def _what(self, outlook: Outlook) -> str:
         case, (least, most) = self.case, outlook.bounds()

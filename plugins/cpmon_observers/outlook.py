@@ -9,7 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from cpmon.plugin import BASELINE, OWN, Array, Bools, Floats, Stateful, kernel, read_only
-from cpmon_observers.samples import EPOCH, KIND, MISSED, PACE, PART, RISK, SIZE, STAMP, Sample
+from cpmon_observers.samples import (
+    EPOCH,
+    KIND,
+    MISSED,
+    OF_CLASSES,
+    PACE,
+    PART,
+    RISK,
+    SIZE,
+    STAMP,
+    TIME,
+    Sample,
+)
 from cpmon_shared.trees import Trees
 
 FEWEST = 100
@@ -27,6 +39,11 @@ _LEFT = 0.5
 """Sets that learn also react to moved inputs. About this share of a move is left, and it may be none or all."""
 _ALIKE, _PRIOR, _MEMORY = 0.03, 2, 30
 """Until some looks have shown better, rows with one timestamp are taken to have this share of their risk in common."""
+_SLOW, _HURDLE = 0.3, 16.0
+"""Cuts on noise cancel out over many predictions, unless those share the input's value, as with the day's weather.
+So where successive rows differ by under this share of the usual gap, a cut must gain this much."""
+_BELIEF = 1.0
+"""The weight of the belief that misses go in proportion to a classifier's own idea of them."""
 _TAIL = 1.5
 """The logarithm of the chance of a miss goes with this power of the set's size: between exponential and normal."""
 
@@ -39,6 +56,8 @@ class Outlook(NamedTuple):
     """How much more the latest predictions are expected to miss."""
     level_error: float
     move_error: float
+    chance_error: float
+    """The part of `move_error` that comes from which predictions happen to have been made."""
     risks: Floats
     """The same difference for each kept prediction."""
     facts: Floats
@@ -63,16 +82,19 @@ class Outlook(NamedTuple):
 class Risks(Stateful):
     """The kept rows of all parts, and the trees that say how likely each set is to miss."""
 
-    state = ("pace", "labelled", "predicted", "trees", "slope", "spread")
+    state = ("pace", "labelled", "predicted", "trees", "slope", "gaps", "slow", "spread")
 
-    def __init__(self, width: int, classify: bool) -> None:
+    def __init__(self, features: int, classes: int, grouped: bool) -> None:
+        width = features + 1 + (OF_CLASSES if classes > 1 else 1)
         self.pace = np.zeros(1, PACE)
         self.pace["needed"] = FEWEST
-        self.labelled = Sample(min(_CELLS // width, _LABELS), width, labelled=True)
-        self.predicted = Sample(_PREDICTIONS, width, labelled=False)
+        self.labelled = Sample(min(_CELLS // width, _LABELS), width, labelled=True, grouped=grouped)
+        self.predicted = Sample(_PREDICTIONS, width, labelled=False, grouped=grouped)
         self.trees, self.slope = Trees(), 0.0
         """`slope` is how far a classifier's own idea of a miss holds. It reaches beyond the labelled rows."""
-        self._classify = classify
+        self.gaps, self.slow = np.zeros(0), np.zeros(0, np.bool_)
+        """How far apart each input's values are in unrelated rows, and whether successive rows are far closer."""
+        self._classes = classes
         self.spread = {"looks": 0, "dispersion": 0.0}
         """How many times more the mean risk has varied from look to look than that of independent rows would."""
 
@@ -92,25 +114,51 @@ class Risks(Stateful):
         if own.sum() >= FEWEST:
             inputs, missed = read_only(labelled.inputs[own]), labelled.facts[own, MISSED].astype(np.float64)
             self.slope = 0.0
-            if self._classify and kind == BASELINE:
-                idea = inputs[:, -1] - inputs[:, -1].mean(dtype=np.float64)
-                self.slope = float(np.clip((idea * missed).sum() / ((idea**2).sum() + 0.1), 0, 1.25))
+            if self._classes > 1 and kind == BASELINE:
+                mean = inputs[:, -1].mean(dtype=np.float64)
+                idea, prior = inputs[:, -1] - mean, min(missed.mean() / max(mean, 1e-9), 1.0)
+                slope = ((idea * missed).sum() + _BELIEF * prior) / ((idea**2).sum() + _BELIEF)
+                self.slope = float(np.clip(slope, 0, 1.25))
                 missed -= self.slope * idea
-            self.trees.fit(inputs, missed)
+            self.gaps = _gaps(inputs, len(inputs) * 3 // 8)
+            self.slow = self._slow(inputs) | self._slow(self.predicted.inputs)
+            hurdles: Floats = np.where(self.slow, _HURDLE, 0.0)
+            if self.slope and self._classes > 2:
+                # The slope speaks for the outputs, also where labelled rows are too few for trees.
+                hurdles[-OF_CLASSES:] = _HURDLE
+            self.trees.fit(inputs, missed, hurdles)
             for sample in (labelled, self.predicted):
                 sample.set_risks(self._risks(sample.inputs))
         self.pace["unfitted"], self.pace["needed"] = 0, max(own.sum(), FEWEST)
 
+    def _slow(self, inputs: Array) -> Bools:
+        """Return which inputs change little from each of these rows to the next."""
+        return _gaps(inputs[-_LATEST:], 1) < _SLOW * self.gaps * (len(inputs) >= FEWEST)
+
     def end_stretch(self) -> None:
         """Compare the predictions since the last look with as many before them. One large step counts for little."""
-        risks, spread = self.predicted.facts[:, RISK], self.spread
-        rows = min(int(self.pace["unseen"][0]), len(risks) // 2)
-        self.pace["unseen"] = 0
-        if len(risks) >= 2 * rows >= 3 * FEWEST and (variance := risks.var()) > 0:
-            step = (risks[-rows:].mean() - risks[-2 * rows : -rows].mean()) ** 2 * rows / 2 / variance
+        facts, pace, spread = self.predicted.facts, self.pace[0], self.spread
+        step = _step(facts, int(pace["unseen"]), float(pace["looked"]))
+        pace["unseen"], pace["looked"] = 0, facts[-1, TIME]
+        # Calibration rows are often shuffled, so that only the first predictions show which inputs are slow.
+        if (
+            len(self.gaps)
+            and spread["looks"] < _PRIOR
+            and (self._slow(self.predicted.inputs) > self.slow).any()
+        ):
+            self.pace["needed"] = 0
+        if not math.isnan(step):
             spread["looks"] = min(spread["looks"] + 1, _MEMORY)
             step = min(step, 8 * self._dispersion())
             spread["dispersion"] += float(step - spread["dispersion"]) / spread["looks"]
+
+    def rise(self) -> float:
+        """Return roughly how much riskier the latest predictions are than the labelled rows, at little cost."""
+        live, known = (
+            self.predicted.facts[-_LATEST // 4 :, RISK],
+            self.labelled.facts[-_RECENT_LABELS::4, RISK],
+        )
+        return float(live.sum() / max(len(live), 1) - known.sum() / max(len(known), 1))
 
     def outlook(self, kind: int, most: int = _PREDICTIONS, parts: Bools | None = None) -> Outlook | None:
         """Judge at `most` so many of the latest predictions, or those of them that some `parts` have made.
@@ -136,15 +184,53 @@ class Risks(Stateful):
             risks += chance ** np.exp(_TAIL * beyond.clip(-9, 9)) - chance
         dispersion = self._dispersion()
         rows = min(_unchanged(risks, live[:, STAMP].copy(), _CHANGE * dispersion), _LATEST)
-        latest, strange = risks[-rows:], self.trees.strangeness(inputs[-rows:])
-        move_variance = dispersion * latest.var() / rows + _OVERFIT * strange * variance
-        errors = math.sqrt(variance / labels), math.sqrt(move_variance)
-        return Outlook(rows, level, float(latest.mean()), *errors, risks, live, kind == OWN)
+        latest, (strange, doubt) = risks[-rows:], self.trees.doubts(inputs[-rows:])
+        learned = (live[-rows:, RISK].mean() - risk) * (_LEFT if kind == OWN else 1.0)
+        if self.slope:
+            learned -= self.slope * (inputs[-rows:, -1].mean() - self.labelled.inputs[-labels:, -1].mean())
+        # What a single bad week or a few rows have taught the trees may not come again.
+        unsure = max(_OVERFIT * strange * variance, doubt * learned**2)
+        chance_variance = dispersion * latest.var() / rows
+        errors = math.sqrt(variance / labels), math.sqrt(chance_variance + unsure), math.sqrt(chance_variance)
+        move = float(latest.mean() - doubt * learned)
+        return Outlook(rows, level, move, *errors, risks, live, kind == OWN)
 
     def _dispersion(self) -> float:
-        times, looks = self.predicted.facts[:, STAMP], self.spread["looks"]
-        prior = 2 + _ALIKE * len(times) / (1 + np.count_nonzero(times[1:] != times[:-1]))
+        prior, looks = 2 + _ALIKE * _batch_size(self.predicted.facts), self.spread["looks"]
         return float(max((_PRIOR * prior + looks * self.spread["dispersion"]) / (_PRIOR + looks), 1.0))
+
+
+@kernel
+def _batch_size(facts: Floats) -> float:
+    batches = 1
+    for i in range(1, len(facts)):
+        batches += facts[i, STAMP] != facts[i - 1, STAMP]
+    return len(facts) / batches
+
+
+@kernel
+def _step(facts: Floats, unseen: int, looked: float) -> float:
+    """Return the squared t statistic between the new rows' risks and as many before them, or NaN for too few.
+
+    Those that a replay has sent late, and so are older than the time of the last look, are not new.
+    """
+    risks = facts[:, RISK].copy()
+    rows = min(unseen, len(risks) - int(np.count_nonzero(facts[:, TIME] < looked)), len(risks) // 2)
+    variance = risks.var()
+    if 2 * rows < 3 * FEWEST or variance <= 0:
+        return np.nan
+    return float((risks[-rows:].mean() - risks[-2 * rows : -rows].mean()) ** 2 * rows / 2 / variance)
+
+
+@kernel
+def _gaps(inputs: Array, lag: int) -> Floats:
+    """Return each input's mean distance between rows that are so far apart. Nulls add nothing."""
+    total = np.zeros(inputs.shape[1])
+    for i in range(lag, len(inputs)):
+        for j in range(len(total)):
+            gap = abs(float(inputs[i, j]) - inputs[i - lag, j])
+            total[j] += gap if gap < np.inf else 0.0
+    return total / max(len(inputs) - lag, 1)
 
 
 @kernel

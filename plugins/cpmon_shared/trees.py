@@ -20,32 +20,47 @@ _TRIED = 8
 _RANKED = 512
 _COMPARED = 4
 """How many trees judge whether rows lie where there were few to learn from."""
+_PERIODS = 16
 
 
 class Trees(Stateful):
-    state = ("columns", "cuts", "values", "counts")
+    state = ("columns", "cuts", "values", "counts", "sources", "runs")
 
     def __init__(self) -> None:
         self.columns, self.cuts = np.zeros((0, LEAVES), np.uint16), np.zeros((0, LEAVES), np.float32)
         """A row goes to a node's second child if its value in the column is above the cut. Null never is."""
         self.values, self.counts = np.zeros((0, LEAVES)), np.zeros((0, LEAVES))
         """What each leaf adds, and how many rows it was fitted on."""
+        self.sources = np.zeros((0, LEAVES, _PERIODS), np.float32)
+        """For the first trees: how much of a leaf's value comes from each period of the fitted rows."""
+        self.runs = 0.0
+        """From 0 to 1: how clearly the target's mean differs between those periods."""
 
-    def fit(self, inputs: Array, target: Floats) -> None:
+    def fit(self, inputs: Array, target: Floats, hurdles: Floats | float = 0.0) -> None:
+        """A cut must gain its column's hurdle, times the target's variance. The best cut of noise gains about 8."""
         ranked = inputs[:: -(-len(inputs) // _RANKED)].T
         ranked = np.sort(np.where(np.isnan(ranked), -np.inf, ranked))
         # The first edge sets the nulls apart, and the last is above all values.
         edges = np.ascontiguousarray(ranked[:, np.arange(CELLS) * ranked.shape[1] // (CELLS - 1) - 1])
         edges[:, 0], edges[:, -1] = -np.inf, np.inf
-        self.columns, self.cuts, self.values, self.counts = _boost(edges, inputs, target - target.mean())
+        fitted = _boost(edges, inputs, target - target.mean(), np.ones(len(edges)) * hurdles * target.var())
+        self.columns, self.cuts, self.values, self.counts, self.sources = fitted
+        means = target[: len(target) // _PERIODS * _PERIODS].reshape(_PERIODS, -1).mean(axis=1)
+        between = means.var(ddof=1) * (len(target) // _PERIODS)
+        self.runs = float(1 - 2 * target.var() / between) if between > 2 * target.var() else 0.0
 
     def predict(self, inputs: Array) -> Floats:
         """Return how far each row's target is expected to lie above the mean of the fitted ones."""
         return _predict(self.columns, self.cuts, self.values, inputs)
 
-    def strangeness(self, inputs: Array) -> float:
-        """Return the variance of these rows' mean prediction, if each fitted target had a variance of 1."""
-        return _strangeness(self.columns[:_COMPARED], self.cuts, self.counts, inputs)
+    def doubts(self, inputs: Array) -> tuple[float, float]:
+        """Return two measures of how little the mean prediction for these rows rests on.
+
+        The first is its variance if each fitted target had a variance of 1. The second is 0 if all periods of the
+        fitted rows speak for it alike, and 1 if it comes from a single one. It counts as far as the target has `runs`.
+        """
+        strange, local = _doubts(self.columns[:_COMPARED], self.cuts, self.counts, self.sources, inputs)
+        return strange, local * self.runs
 
 
 @scan
@@ -66,15 +81,21 @@ def _predict(columns: Array, cuts: Array, values: Floats, inputs: Array) -> Floa
 
 
 @kernel
-def _strangeness(columns: Array, cuts: Array, counts: Floats, inputs: Array) -> float:
-    total = 0.0
+def _doubts(
+    columns: Array, cuts: Array, counts: Floats, sources: Array, inputs: Array
+) -> tuple[float, float]:
+    total, parts = 0.0, np.zeros(_PERIODS)
     for tree in range(len(columns)):
         shares, fitted = np.zeros(LEAVES), counts[tree].sum()
         for i in range(len(inputs)):
             shares[_leaf(columns, cuts, tree, inputs, i)] += 1 / len(inputs)
         for leaf in range(LEAVES):
-            total += (shares[leaf] - counts[tree, leaf] / fitted) ** 2 / (counts[tree, leaf] + 1)
-    return total / max(len(columns), 1)
+            more = shares[leaf] - counts[tree, leaf] / fitted
+            total += more**2 / (counts[tree, leaf] + 1)
+            for period in range(_PERIODS):
+                parts[period] += more * sources[tree, leaf, period]
+    scatter = parts.var() * _PERIODS**2 / (_PERIODS - 1)
+    return total / max(len(columns), 1), min(scatter / (parts.sum() ** 2 + 1e-12), 1.0)
 
 
 @kernel
@@ -106,7 +127,9 @@ def _best_cut(sums: Floats) -> tuple[float, int]:
 
 
 @kernel
-def _grow(edges: Array, cells: Array, left: Floats, tree: int, columns: Array, cuts: Array) -> None:
+def _grow(
+    edges: Array, cells: Array, left: Floats, least: Floats, tree: int, columns: Array, cuts: Array
+) -> None:
     """Choose the cuts of one tree, a level at a time."""
     gains, last, sums = np.zeros(LEAVES), np.full(LEAVES, CELLS), np.empty((LEAVES, CELLS, 2))
     nodes, share = np.ones(len(left), np.uint8), max(_TRIED / len(edges), 0.25)
@@ -120,7 +143,7 @@ def _grow(edges: Array, cells: Array, left: Floats, tree: int, columns: Array, c
                 sums[nodes[i], cells[j, i], 1] += 1
             for node in range(1 << depth, 2 << depth):
                 gain, cell = _best_cut(sums[node])
-                if gain > gains[node]:
+                if gain > max(gains[node], least[j]):
                     gains[node], last[node] = gain, cell
                     columns[tree, node], cuts[tree, node] = j, edges[j, cell]
         for i in range(len(left)):
@@ -128,14 +151,17 @@ def _grow(edges: Array, cells: Array, left: Floats, tree: int, columns: Array, c
 
 
 @kernel
-def _boost(edges: Array, inputs: Array, left: Floats) -> tuple[Array, Array, Floats, Floats]:
+def _boost(
+    edges: Array, inputs: Array, left: Floats, least: Floats
+) -> tuple[Array, Array, Floats, Floats, Array]:
     """Fit each tree to what the earlier ones have `left`."""
     columns, cuts = np.zeros((TREES, LEAVES), np.uint16), np.full((TREES, LEAVES), np.inf, np.float32)
     values, counts = np.zeros((TREES, LEAVES)), np.zeros((TREES, LEAVES))
+    sources = np.zeros((_COMPARED, LEAVES, _PERIODS), np.float32)
     cells, leaves, step = _cells(edges, inputs), np.empty(len(left), np.uint8), -(-len(left) // _SEARCHED)
     for tree in range(TREES):
         first = tree % step
-        _grow(edges, cells[:, first::step].copy(), left[first::step].copy(), tree, columns, cuts)
+        _grow(edges, cells[:, first::step].copy(), left[first::step].copy(), least, tree, columns, cuts)
         for i in range(len(left)):
             leaves[i] = _leaf(columns, cuts, tree, inputs, i)
             values[tree, leaves[i]] += left[i]
@@ -143,5 +169,8 @@ def _boost(edges: Array, inputs: Array, left: Floats) -> tuple[Array, Array, Flo
         for leaf in range(LEAVES):
             values[tree, leaf] *= _RATE / (counts[tree, leaf] + _FEWEST)
         for i in range(len(left)):
+            if tree < _COMPARED:
+                part = left[i] * _RATE / (counts[tree, leaves[i]] + _FEWEST)
+                sources[tree, leaves[i], i * _PERIODS // len(left)] += part
             left[i] -= values[tree, leaves[i]]
-    return columns, cuts, values, counts
+    return columns, cuts, values, counts, sources
