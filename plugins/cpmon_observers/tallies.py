@@ -42,7 +42,9 @@ _WEAK, _CAUTION = 2.5, 1.25
 """Values whose past is so many times the target are pooled apart. Bets are against so many times the pooled odds."""
 _DAILY, _SUSPECT, _PAGE, _MOST_EVIDENCE = 4.0, 8.0, 12.0, 36.0
 """In nats: what one day can add, from where a value is no example of health, and what pages for a single value."""
-_FALSE_SHARE = 0.2
+_FALSE_SHARE, _FEWEST, _LEAST = 0.2, 200, 4.6
+"""For the order of lists: the share of false rises, the fewest values that are paid for since each run's start was
+picked too, and the least evidence."""
 
 _VALUE = np.dtype(
     [
@@ -169,8 +171,8 @@ class Tallies(Stateful):
         values = self._values[kind]
         evidence = _beyond_past(values, self._floor) * self._live(values)
         order = np.argsort(-evidence, kind="stable")
-        bounds = np.log(max(values["seen"].sum(), 20) / _FALSE_SHARE / np.arange(1, len(order) + 1))
-        passed = np.flatnonzero(evidence[order] >= np.maximum(bounds, np.log(100.0)))
+        bounds = np.log(max(values["seen"].sum(), _FEWEST) / _FALSE_SHARE / np.arange(1, len(order) + 1))
+        passed = np.flatnonzero(evidence[order] >= np.maximum(bounds, _LEAST))
         return self._rises(kind, order[: passed.max(initial=-1) + 1], evidence)
 
     def risen(self) -> list[Rise]:

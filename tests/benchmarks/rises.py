@@ -10,7 +10,8 @@ from tallied import nights
 
 PANELS = {
     "10,000 series, independent": (10, {"values": 10_000, "rows": 1}),
-    "10,000 series, AR(0.9)": (60, {"values": 10_000, "rows": 1, "memory": 0.9}),
+    "10,000 series, AR(0.6)": (30, {"values": 10_000, "rows": 1, "memory": 0.6}),
+    "10,000 series, AR(0.9)": (200, {"values": 10_000, "rows": 1, "memory": 0.9}),
     "10,000 series, AR(0.9), skewed": (30, {"values": 10_000, "rows": 1, "memory": 0.9, "skew": 0.5}),
     "2,000 values of 5 rows, daily shocks": (20, {"values": 2000, "rows": 5, "shock": 0.5}),
     "30 stores of 100 rows, daily shocks": (100, {"values": 30, "rows": 100, "shock": 0.5}),
@@ -34,7 +35,7 @@ if __name__ == "__main__":
     for name, (years, panel) in PANELS.items():
         false = sum(
             len({each.code for _, risen in nights(seed, count=365, **panel) for each in risen})
-            for seed in range(years)
+            for seed in range(1000, 1000 + years)
         )
         print(
             f"{name}: {false} false in {years} years; nights to catch: {[delay(s, panel) for s in range(5)]}"

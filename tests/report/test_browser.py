@@ -124,6 +124,8 @@ def versions():
 def incidents():
     where = [{"column": "x_" + "long" * 30, "values": ["value" * 30]}]
     script = {"kind": "coverage", "closed": True}, {"kind": "estimate", "since": START + 1e6, "where": where}
+    example = {"id": "order-" * 6, "time": "2023-11-27T10:00:00+00:00", "output": 3.5, "set": [1.25, None]}
+    script[1]["examples"] = [example | {"label": 0.5, "columns": {where[0]["column"]: "value" * 30}}] * 3
     return replayed(*script, detect=True)
 
 
