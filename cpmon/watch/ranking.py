@@ -61,12 +61,14 @@ def arrange(summary: Summary, parts: list[Summary], layout: Layout, report: Mapp
 
 
 def _named(incidents: Sequence[Summary], column: str | None) -> dict[str, list[int]]:
-    """Return the ids of the incidents whose `where` names each value of a column."""
+    """Return the ids of the incidents whose `where` names each value of a column. A plugin's may be of any shape."""
     found = defaultdict[str, list[int]](list)
     for incident in incidents:
-        for condition in incident["where"]:
-            for value in condition.get("values") or () if condition["column"] == column else ():
-                found[str(value)].append(incident["id"])
+        for condition in incident["where"] if isinstance(incident["where"], list) else ():
+            match condition:
+                case {"column": str(name), "values": list(values)} if name == column:
+                    for value in values:
+                        found[str(value)].append(incident["id"])
     return found
 
 

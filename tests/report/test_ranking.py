@@ -85,6 +85,12 @@ def test_what_an_open_incident_names_comes_first_and_is_in_the_verdict(setting):
     assert explanation.headline(named).startswith("Something broke. Where: shop is 0.")
 
 
+@pytest.mark.parametrize("where", [None, "shop", [3], [{"values": ["0"]}], [{"column": "shop", "values": 0}]])
+def test_a_plugins_odd_where_costs_no_summary(where):
+    summary = replayed({"kind": "slice", "where": where}, segment="shop").summary
+    assert [each["baseline"]["named_by"] for each in summary["segments"].values()] == [[], []]
+
+
 def test_the_verdict_names_each_place_once():
     first = {"kind": "slice", "what": "Shop 7 misses.", "where": [{"column": "shop", "values": ["7"]}]}
     second = {"kind": "slice", "where": [{"column": "km", "above": 3}]}
