@@ -13,6 +13,7 @@ from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, kernel, scan
 
 LOW, HIGH, SCALE = range(3)
 CLASSES_PER_CELL = 32
+_CLASS_POWER = 6
 THRESHOLD, ORIGIN, CELLS = range(3)
 """The fields of an answer: its threshold, a code for the method and regime behind it, and the cells of its set."""
 OWN, BASELINE, SERVED_ALREADY = METHODS = (0, 1, 2)
@@ -58,6 +59,15 @@ def least_threshold(fit: Floats, i: int, classify: bool) -> float:
     for k in range(fit.shape[1]):
         least = min(least, fit[i, k])
     return least
+
+
+@inline
+def widened(fit: Floats, i: int, threshold: float, share: float, classify: bool) -> float:
+    """Return the threshold that divides an interval's width by `share`, or lowers the chance that a class needs."""
+    if classify:
+        return max(threshold, 1 - (1 - threshold) * share**_CLASS_POWER) if threshold < 1 else threshold
+    half_width = (fit[i, HIGH] - fit[i, LOW]) / 2 / fit[i, SCALE] + threshold
+    return float(threshold + max(half_width, 0.0) * (1 / share - 1))
 
 
 @scan

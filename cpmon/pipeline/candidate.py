@@ -11,6 +11,7 @@ from cpmon.engine.quantiles import LOOKBACK, scores_needed
 from cpmon.engine.state import Stateful
 from cpmon.engine.window import Weights, Window
 from cpmon.errors import blame, guarded
+from cpmon.plugin.adjusters import Adjuster
 from cpmon.plugin.hosting import Pacer, build, floats, register, sole
 from cpmon.plugin.kinds import Guarantee, Setup
 from cpmon.plugin.recipe import HOOKS, CandidateSpec
@@ -36,6 +37,17 @@ def _weighable(weights: Floats) -> bool:
     for weight in weights:
         usable &= weight >= 0
     return usable
+
+
+def adjusted(adjuster: Adjuster, block: Block, fit: Floats, threshold: Floats) -> Floats:
+    """Return the thresholds as a policy's adjuster has moved them."""
+    try:
+        moved = floats(adjuster.run(block, fit, read_only(threshold)), threshold.shape)
+        if not _numbers(moved, threshold):
+            raise ValueError("it returned NaN for a prediction")
+        return moved
+    except Exception as error:
+        blame(adjuster.name, "run", error)
 
 
 def by_class(fit: Floats, own: Floats, common: Floats) -> Issue:

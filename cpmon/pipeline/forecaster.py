@@ -12,7 +12,7 @@ from cpmon.engine.sets import as_issued
 from cpmon.engine.state import Stateful
 from cpmon.errors import guarded
 from cpmon.labels import batches
-from cpmon.pipeline.candidate import Candidate, Issue
+from cpmon.pipeline.candidate import Candidate, Issue, adjusted
 from cpmon.pipeline.guard import Guard
 from cpmon.pipeline.issuing import Forecast
 from cpmon.pipeline.scorer import Scorer
@@ -52,6 +52,7 @@ class Forecaster(Stateful):
         "candidates": "candidates",
         "selector": "selector",
         "screen": "screen",
+        "adjuster": "adjuster",
         "guard": "guard",
         "batches": "_batches",
         "baseline": "baseline",
@@ -71,6 +72,7 @@ class Forecaster(Stateful):
         ]
         self.selector = Selector(recipe, setup, changes) if recipe.detectors else None
         self.screen = recipe.screen(setup) if recipe.screen else None
+        self.adjuster = recipe.adjuster and recipe.adjuster(replace(setup, owner=f"{setup.owner}/adjuster"))
         self._per = per
         ceiling = max(self.scorers[place].plugin.ceiling for place in self._scorer_of)
         self.guard = Guard(setup, ceiling) if recipe.policy else None
@@ -121,6 +123,8 @@ class Forecaster(Stateful):
             guarded(detection.plugin.name, detection.plugin.calibrate, rows, scores[0])
         if self.screen:
             guarded(self.screen.name, self.screen.calibrate, block, self._per == "class", legacy)
+        if self.adjuster:
+            guarded(self.adjuster.name, self.adjuster.calibrate, block)
         return batches.effective_size(block, alike), read_only(fixed > self.baseline[0])
 
     def run(self, block: Block, all_teach: bool) -> tuple[Forecast, ...]:
@@ -211,6 +215,8 @@ class Forecaster(Stateful):
             fit, threshold, pooled = self._picked(block, scored, picks, mixed)
             if self._fits is not None:
                 fit = read_only(as_issued(fit, block.is_label, block.slot, self._fits.values))
+            if self.adjuster:
+                threshold = adjusted(self.adjuster, block, fit, threshold)
         return (
             fit,
             threshold,

@@ -3,8 +3,8 @@
 import numpy as np
 
 from cpmon.engine.block import Block
-from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, scan
-from cpmon.engine.sets import HIGH, LOW, SCALE, covers, least_threshold
+from cpmon.engine.jit import Array, Bools, Floats, Ints, scan
+from cpmon.engine.sets import covers, least_threshold, widened
 from cpmon.engine.state import Stateful
 from cpmon.plugin.kinds import Setup
 
@@ -15,7 +15,6 @@ CAP_PER_DELAY = 3
 
 _FREE, _FREE_PER_DELAY = 0.55, 0.15
 """The debt that leaves sets as they are, as a share of the cap without delay, and per label of delay."""
-_CLASS_POWER = 6
 _LIFT, _MOST_LIFT = 0.5, 50.0
 """The step of the logarithm of the factor that raises a ceiling, and its limit."""
 _ACCOUNT = np.dtype(
@@ -85,15 +84,6 @@ def _scan(
             own = min(own, account["ceiling"] * np.exp(account["lift"]))
         own = max(own, least_threshold(fit, i, classify))
         if used > 0 and own < np.inf:
-            own = np.inf if used >= 1 else _widened(fit, i, own, 1 - used, classify)
+            own = np.inf if used >= 1 else widened(fit, i, own, 1 - used, classify)
         threshold[i] = issued[slot[i]]["threshold"] = own
         issued[slot[i]]["labels"] = account["labels"]
-
-
-@inline
-def _widened(fit: Floats, i: int, threshold: float, left: float, classify: bool) -> float:
-    """Widen an interval, or lower the chance that a class needs, by the share `left` below the cap."""
-    if classify:
-        return max(threshold, 1 - (1 - threshold) * left**_CLASS_POWER) if threshold < 1 else threshold
-    half_width = (fit[i, HIGH] - fit[i, LOW]) / 2 / fit[i, SCALE] + threshold
-    return float(threshold + max(half_width, 0.0) * (1 / left - 1))

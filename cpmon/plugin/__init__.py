@@ -5,13 +5,14 @@ from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, kernel, read_on
 from cpmon.engine.keys import uniform
 from cpmon.engine.pending import Column
 from cpmon.engine.quantiles import dot, order_statistic, rank, slide
-from cpmon.engine.sets import BASELINE, HIGH, LOW, OWN, SCALE, SERVED_ALREADY, covers, interval_fit
+from cpmon.engine.sets import BASELINE, HIGH, LOW, OWN, SCALE, SERVED_ALREADY, covers, interval_fit, widened
 from cpmon.engine.state import Stateful
 from cpmon.engine.tables import Ragged, grown
 from cpmon.engine.window import Weights, Window, weighted_quantile
 from cpmon.errors import InputError
 from cpmon.inputs.cells import category
 from cpmon.plugin import prose
+from cpmon.plugin.adjusters import Adjuster
 from cpmon.plugin.formats import Exchange, LogFormat, Record
 from cpmon.plugin.hookspecs import hookimpl
 from cpmon.plugin.kinds import (
@@ -60,6 +61,7 @@ __all__ = [
     "OWN",
     "SCALE",
     "SERVED_ALREADY",
+    "Adjuster",
     "Array",
     "Assessment",
     "Block",
@@ -120,4 +122,5 @@ __all__ = [
     "surprise",
     "uniform",
     "weighted_quantile",
+    "widened",
 ]

@@ -13,6 +13,7 @@ from cpmon.engine.block import Block
 from cpmon.engine.jit import Bools, Floats, Ints
 from cpmon.engine.pending import Column, Pending
 from cpmon.engine.state import Stateful
+from cpmon.plugin.adjusters import Adjuster
 from cpmon.plugin.screens import Screen
 
 if TYPE_CHECKING:
@@ -97,7 +98,7 @@ class Setup:
     """Whether the monitor has groups, whose calibration rows may be those of all groups together."""
 
     def index(self, name: str) -> int:
-        """Return where `block.columns` holds the column that a `Need` asked for."""
+        """Return where `block.columns` holds the column that a `Need` asked for, or the code of the `segment`."""
         return self.indices[name]
 
     def column(self, name: str, width: int | None = None, dtype: DTypeLike = np.float64) -> Column:
@@ -251,6 +252,11 @@ class Policy(Plugin):
     @classmethod
     def screen(cls, options: Any) -> type[Screen] | None:
         """Return what keeps rows with broken inputs away from the candidates, if anything does."""
+        return None
+
+    @classmethod
+    def adjuster(cls, options: Any) -> type[Adjuster] | None:
+        """Return what moves the picked thresholds before the guard, if anything does."""
         return None
 
     def select(self, block: Block, regime: Ints) -> Ints:

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from cpmon.config import Config, validated
 from cpmon.errors import InputError, guarded
+from cpmon.plugin.adjusters import Adjuster
 from cpmon.plugin.catalogue import Catalogue
 from cpmon.plugin.kinds import Choice, Detector, Method, Need, Plugin, Policy, Schema, Score
 from cpmon.plugin.observers import Observer
@@ -56,6 +57,7 @@ class Recipe:
 
         self.policy: PluginSpec[Policy] | None = None
         self.screen: type[Screen] | None = None
+        self.adjuster: type[Adjuster] | None = None
         choices: Sequence[Choice] = [Choice(config.method)]
         score = config.score
         policy = find_policy(config.method, catalogue)
@@ -64,6 +66,7 @@ class Recipe:
             self._reserved = set(policy.Options.model_fields)
             choices = guarded(policy.name, policy.choices, self.policy.options, alpha, schema)
             self.screen = guarded(policy.name, policy.screen, self.policy.options)
+            self.adjuster = guarded(policy.name, policy.adjuster, self.policy.options)
             score = score or policy.score
         fixed = FIXED_SCORES[schema.classify]
         self.candidates = [self._candidate(choice, score or fixed) for choice in choices]

@@ -126,6 +126,7 @@ def _forecaster(old: Tree) -> Tree:
         "candidates": [_candidate(each) for each in old["candidates"]],
         "selector": selector,
         "screen": None,
+        "adjuster": None,
         "batches": {"runs": old["runs"], "detected": old["witnesses"]},
     }
 

@@ -6,8 +6,9 @@ methods, and `cpmon_methods.tuning` implements them. A method takes only those o
 
 from typing import Any
 
-from cpmon.plugin import Choice, Guarantee, InputError, Options, Policy, Schema, Screen
+from cpmon.plugin import Adjuster, Choice, Guarantee, InputError, Options, Policy, Schema, Screen
 from cpmon_regimes.spread import Spread
+from cpmon_regimes.within import Within
 
 WINDOW = 1000
 DRIFT = {"window": 4 * WINDOW, "gammas": (0.001, 0.002, 0.004), "patience": 10, "leeway": 2, "coarse": True}
@@ -26,6 +27,8 @@ class AutoOptions(Options):
     adversarial: str | None = None
     """By default `lp_robust`, or `rscp` if `delta` is given. Naming one also ends the use of `spread`."""
     drift: str = "dtaci"
+    within: bool = True
+    """Whether to widen the sets of slices that miss too often."""
     # These are handed down to those methods.
     policies: Any = None
     delta: float | None = None
@@ -52,6 +55,14 @@ class Auto(Policy):
     @classmethod
     def screen(cls, options: AutoOptions) -> type[Screen] | None:
         return None if options.adversarial else Spread
+
+    @classmethod
+    def adjuster(cls, options: AutoOptions) -> type[Adjuster] | None:
+        return Within if options.within else None
+
+    @classmethod
+    def uses_features(cls, options: AutoOptions) -> bool:
+        return options.within
 
     @classmethod
     def choices(cls, options: AutoOptions, alpha: float, schema: Schema) -> list[Choice]:
