@@ -135,12 +135,15 @@ class BatchSampler(Stateful):
         """A detector sees as many rows of a batch as are about as good as independent."""
         self._detected = 1 / max(_UNKNOWN if alike is None else alike, 1 / _LARGEST)
 
-    def run(self, block: Block) -> tuple[Block, Bools | None]:
-        """Return the events to learn from, among them every prediction, and the detector's mask or None for all."""
+    def run(self, block: Block) -> tuple[Bools | None, Bools | None]:
+        """Mark the events to learn from, among them every prediction, and which of those a detector sees.
+
+        None stands for all.
+        """
         masks = np.empty((2, len(block.slot)), np.bool_)
         all_train, all_detect = _DRAW.call(
             self._runs, self._seed, self._detected, block.row, block.label, block.columns, block.tags, masks
         )
         if self._thins and not all_train:
-            return block.take(masks[0]), masks[1, masks[0]]
-        return block, None if all_detect else masks[1]
+            return masks[0], masks[1, masks[0]]
+        return None, None if all_detect else masks[1]

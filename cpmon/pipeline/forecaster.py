@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from cpmon.pipeline.issuing import Forecast
 from cpmon.pipeline.scorer import Scorer
 from cpmon.pipeline.selection import Change, Selector
 from cpmon.pipeline.slices import PerClass, PerSegment
+from cpmon.plugin.adjusters import Adjuster
 from cpmon.plugin.kinds import Guarantee, Plugin, Regime, Score, Setup
 from cpmon.plugin.recipe import CandidateSpec, PluginSpec, Recipe
 from cpmon.plugin.screens import Screened
@@ -29,6 +30,8 @@ _CANDIDATES = {"pool": Candidate, "segment": PerSegment, "class": PerClass}
 
 Scored = list[tuple[Floats, Floats]]
 """The fits and scores of a block, by each scorer."""
+Draft = tuple[Floats, Floats, Ints, Ints, Floats, Bools | None]
+"""Each event's fit, threshold, method, regime and fixed fit, before adjuster and guard, and whether it is held back."""
 
 
 @scan
@@ -134,27 +137,59 @@ class Forecaster(Stateful):
             block = (
                 block if _TRAINING_MASK.call(block.row, block.tags, self.since, mask) else block.take(mask)
             )
-        detected = None
-        if self.selector:
-            block, detected = self._batches.run(block)
+        trained, detected = self._batches.run(block) if self.selector else (None, None)
+        whole, block = block, block if trained is None else block.take(trained)
         if not len(block.slot):
+            if self.adjuster and len(whole.slot):
+                adjusted(self.adjuster, whole, self._issued_fits(whole), np.full(len(whole), np.nan))
             return ()
-        if self.screen is None:
-            return (self._forecast(block, detected, None, False),)
 
+        fit, threshold, method, regime, fixed, held = self._draft(block, detected)
+        if self.adjuster:
+            own = threshold if held is None else np.where(held, np.nan, threshold)
+            own = self._adjusted(self.adjuster, whole, trained, fit, own)
+            threshold = own if held is None else np.where(held, threshold, own)
+        if self.guard:
+            threshold = self.guard.widen(block, fit, threshold)
+        return (
+            (block.is_label, block.slot, block.tags, fit, threshold, method, regime, fixed, self.baseline),
+        )
+
+    def _adjusted(
+        self, adjuster: Adjuster, whole: Block, trained: Bools | None, fit: Floats, threshold: Floats
+    ) -> Floats:
+        """Return the thresholds of the `trained` events. The adjuster sees the other labels too, in their places."""
+        if trained is None:
+            return adjusted(adjuster, whole, fit, threshold)
+        thresholds = np.full(len(whole), np.nan)
+        thresholds[trained] = threshold
+        return adjusted(adjuster, whole, self._issued_fits(whole), thresholds)[trained]
+
+    def _issued_fits(self, block: Block) -> Floats:
+        if self._fits is None:
+            return self.scorers[self._scorer_of[0]].issued(block)
+        return read_only(self._fits.values[block.slot])
+
+    def _draft(self, block: Block, detected: Bools | None) -> Draft:
+        """Run the screen, and then the other plugins on each stretch in which its alarm stays as it is."""
+        if self.screen is None:
+            return self._stretch(block, detected, None, False)
         alarm = self.screen.alarm is not None
         count, screened = guarded(self.screen.name, self.screen.run, block)
         if count == len(block.slot) and alarm == (self.screen.alarm is not None):
-            return (self._forecast(block, detected, screened, alarm),)
-        forecasts = []
+            return self._stretch(block, detected, screened, alarm)
+        drafts = []
         while True:
             piece, block = block.take(slice(count)), block.take(slice(count, None))
             seen, detected = (None, None) if detected is None else np.split(detected, [count])
-            forecasts.append(self._forecast(piece, seen, screened, alarm))
+            *arrays, held = self._stretch(piece, seen, screened, alarm)
+            drafts.append((*arrays, np.zeros(count, np.bool_) if held is None else held))
             if alarm != (alarm := self.screen.alarm is not None):
                 self.note_alarm(int(piece.tags["position"][-1]))
             if not len(block):
-                return tuple(forecasts)
+                return cast(
+                    Draft, tuple(read_only(np.concatenate(each)) for each in zip(*drafts, strict=True))
+                )
             count, screened = guarded(self.screen.name, self.screen.run, block)
 
     def alarm(self) -> Change | None:
@@ -176,32 +211,26 @@ class Forecaster(Stateful):
             words = self.alarm() or {"evidence": "No input is broken any more.", "features": []}
             self.selector.note([change | words])
 
-    def _forecast(
-        self, block: Block, detected: Bools | None, screened: Screened | None, alarm: bool
-    ) -> Forecast:
+    def _stretch(self, block: Block, detected: Bools | None, screened: Screened | None, alarm: bool) -> Draft:
         fixed = self.scorers[0].run(block)
         if screened is None:
-            fit, threshold, method, regime = self._choose(block, fixed, detected, alarm)
-        else:
-            fit, threshold = np.empty(fixed[0].shape), np.empty(len(block))
-            method = np.full(len(block), 2 * len(self.candidates))
-            regime, sound = np.full(len(block), int(Regime.adversarial)), ~screened.mask
-            fit[screened.mask], threshold[screened.mask] = screened.fit, screened.threshold
-            if sound.any():
-                own = read_only(fixed[0][sound]), read_only(fixed[1][sound])
-                chosen = self._choose(
-                    block.take(sound), own, None if detected is None else detected[sound], alarm
-                )
-                fit[sound], threshold[sound], method[sound], regime[sound] = chosen
-            fit, method, regime = read_only(fit), read_only(method), read_only(regime)
-        if self.guard:
-            threshold = self.guard.widen(block, fit, threshold)
-        return block.is_label, block.slot, block.tags, fit, threshold, method, regime, fixed[0], self.baseline
+            return *self._choose(block, fixed, detected, alarm), fixed[0], None
+        fit, threshold = np.empty(fixed[0].shape), np.empty(len(block))
+        method = np.full(len(block), 2 * len(self.candidates))
+        regime, sound = np.full(len(block), int(Regime.adversarial)), ~screened.mask
+        fit[screened.mask], threshold[screened.mask] = screened.fit, screened.threshold
+        if sound.any():
+            own = read_only(fixed[0][sound]), read_only(fixed[1][sound])
+            chosen = self._choose(
+                block.take(sound), own, None if detected is None else detected[sound], alarm
+            )
+            fit[sound], threshold[sound], method[sound], regime[sound] = chosen
+        return read_only(fit), threshold, read_only(method), read_only(regime), fixed[0], screened.mask
 
     def _choose(
         self, block: Block, fixed: tuple[Floats, Floats], detected: Bools | None, alarm: bool
     ) -> tuple[Floats, Floats, Ints, Ints]:
-        """Return each event's fit, threshold, method and regime, before the guard."""
+        """Return each event's fit, threshold, method and regime."""
         scored = [fixed]
         for scorer in self.scorers[1:]:
             scored.append(scorer.run(block))
@@ -215,8 +244,6 @@ class Forecaster(Stateful):
             fit, threshold, pooled = self._picked(block, scored, picks, mixed)
             if self._fits is not None:
                 fit = read_only(as_issued(fit, block.is_label, block.slot, self._fits.values))
-            if self.adjuster:
-                threshold = adjusted(self.adjuster, block, fit, threshold)
         return (
             fit,
             threshold,

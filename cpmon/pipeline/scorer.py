@@ -3,10 +3,10 @@
 import numpy as np
 
 from cpmon.engine.block import Block
-from cpmon.engine.jit import Direct, Floats
+from cpmon.engine.jit import Direct, Floats, read_only
 from cpmon.engine.sets import as_issued, label_scores
 from cpmon.engine.state import Stateful
-from cpmon.errors import blame
+from cpmon.errors import blame, guarded
 from cpmon.plugin.hosting import Pacer, build, floats, register, sole
 from cpmon.plugin.kinds import Score, Setup
 from cpmon.plugin.recipe import PluginSpec
@@ -43,6 +43,12 @@ class Scorer(Stateful):
             return self._scored(fit, block)
         except Exception as error:
             blame(self.plugin.name, "score", error)
+
+    def issued(self, block: Block) -> Floats:
+        """Return the fits that were issued for these events' rows, and learn nothing."""
+        if self._kept is not None:
+            return read_only(self._kept.values[block.slot])
+        return read_only(guarded(self.plugin.name, self._fit, block).view())
 
     def _fit(self, block: Block) -> Floats:
         return floats(self._hook(block), (len(block.slot), self._width))

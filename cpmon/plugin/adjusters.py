@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 
 class Adjuster(Stateful):
-    """Moves the threshold of whichever candidate was picked. The candidates never see that, and the guard does."""
+    """Moves the threshold of whichever candidate was picked. The candidates never see that, and the guard does.
+
+    It gets all labels of a large batch, where the candidates get a sample.
+    """
 
     name: ClassVar[str]
 
@@ -22,5 +25,8 @@ class Adjuster(Stateful):
         """Take the calibration rows."""
 
     def run(self, block: Block, fit: Floats, threshold: Floats) -> Floats:
-        """Return each event's threshold. The arguments are as those of the hook `threshold_correction`."""
+        """Return each event's threshold. The arguments are as those of the hook `threshold_correction`.
+
+        A prediction that the screen holds back has the threshold NaN. Ignore it, and its label.
+        """
         raise NotImplementedError

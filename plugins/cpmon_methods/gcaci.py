@@ -40,15 +40,15 @@ class GCACI(Method):
     """The threshold is the window's quantile, plus a step times the debts of the groups that the row is in.
 
     A group's debt is the sum of miss - alpha over its labels, so that step times debt is the paper's theta. A row
-    is in one group for each feature, in one for the output (two for classes), and in that of its segment.
+    is in one group for each feature, in two for the output, and in that of its segment.
     A late label is held against the set that was issued for it.
 
     >>> import cpmon
-    >>> monitor = cpmon.Monitor(method="gcaci", options={"eta": 0.1, "score_range": 200})
+    >>> monitor = cpmon.Monitor(method="gcaci", options={"eta": 0.1, "score_range": 300})
     >>> _ = monitor.calibrate({"x_hour": 12, "prediction": [0] * 19, "label": range(1, 20)})
     >>> _ = monitor.predict([{"x_hour": 8, "prediction": 0, "label": 50}])
     >>> monitor.predict({"x_hour": [8, 9, 9], "prediction": [0, 0, 5]})["threshold"].to_list()
-    [36.0, 27.0, 18.0]
+    [45.0, 36.0, 18.0]
 
     Reference: Ramalingam, Kiyani and Roth (2025), The Relationship between No-Regret Learning and Online
     Conformal Prediction.

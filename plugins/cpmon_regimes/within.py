@@ -7,8 +7,8 @@ import math
 
 import numpy as np
 
-from cpmon.plugin import Adjuster, Block, Bools, Floats, Ints, Setup, scan, widened
-from cpmon_shared.debts import Debts, charge, delay_of, find_groups, issue, judge
+from cpmon.plugin import Adjuster, Array, Block, Bools, Floats, Ints, Setup, scan, widened
+from cpmon_shared.debts import Debts, charge, delay_of, find_groups, issue, judge, was_issued
 from cpmon_shared.kernels import Packed
 
 STEP = 0.04
@@ -21,8 +21,8 @@ interval score, but makes sets of classes larger."""
 _FREE = 2.5
 """The debt that widens nothing, over the logarithm of the number of columns, as chance lifts the largest of many."""
 # These three count the misses that alpha allows in a span of labels, so that they suit any alpha.
-_PATIENCE = 50
-"""The delay that halves the step."""
+_PATIENCE = 5
+"""The delay, in labels of one group, that halves its step."""
 _RUN_PATIENCE = 1
 """The delay that halves the error of a label whose group is that of the label before."""
 _HORIZON = 10
@@ -33,14 +33,16 @@ class Within(Adjuster):
     """Widens a row's set by the largest debt among its groups, and never narrows one."""
 
     name = "within"
-    state = ("debts", "previous", "miss_rate")
+    state = ("debts", "counts", "previous", "overall")
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.debts, alpha = Debts(setup, range(len(setup.features))), setup.alpha
+        self.counts = np.zeros(len(self.debts.values))
+        """How many labels each group has had."""
         self.previous = np.full(len(self.debts.members), -1)
         """The groups of the latest label."""
-        self.miss_rate = np.array([alpha])
+        self.overall = np.array([(alpha, 0)], [("miss_rate", "f8"), ("labels", "f8")])
         allowed = alpha + TOLERANCE[setup.classify] * min(alpha, 1 - alpha)
         self._rule = setup.classify, alpha, allowed, _FREE * math.log(len(self.previous) + 4)
 
@@ -49,7 +51,7 @@ class Within(Adjuster):
 
     def run(self, block: Block, fit: Floats, threshold: Floats) -> Floats:
         debts, result = self.debts, threshold.copy()
-        arrays = debts.values, debts.members, self.previous, self.miss_rate
+        arrays = debts.values, self.counts, debts.members, self.previous, self.overall
         _widen(self._rule, *debts.packed(block), *arrays, block.is_label, fit, result)
         return result
 
@@ -60,33 +62,39 @@ def _widen(
     grouping: Packed,
     timing: Packed,
     debts: Floats,
+    counts: Floats,
     members: Ints,
     previous: Ints,
-    miss_rate: Floats,
+    overalls: Array,
     is_label: Bools,
     fit: Floats,
     threshold: Floats,
 ) -> None:
-    classify, alpha, allowed, free = rule
+    (classify, alpha, allowed, free), overall = rule, overalls[0]
     for i in range(len(is_label)):
         find_groups(grouping, i, members)
         delay = alpha * delay_of(timing)
-        slowness = (1 + delay * (1 / _PATIENCE)) * (1 / STEP)
-        if is_label[i]:
+        # A group's step is STEP / (1 + lag * its count), since its share of the labels is still on the way.
+        lag = delay / (_PATIENCE * (overall["labels"] + 1))
+        if not is_label[i]:
+            growth = 0.0
+            for j in range(len(members)):
+                if debts[np.uint64(members[j])] > free:
+                    growth = max(growth, (debts[members[j]] - free) * STEP / (1 + lag * counts[members[j]]))
+            if growth and np.isfinite(threshold[i]):
+                threshold[i] = widened(fit, i, threshold[i], math.exp(-min(growth, WIDEST)), classify)
+            issue(timing, i, threshold[i])
+        elif was_issued(timing, i):
             miss = judge(timing, i, fit, classify)
             # Misses that all rows share are for the method and the guard to mend.
-            error = miss - max(allowed, miss_rate[0])
-            miss_rate[0] += (miss - miss_rate[0]) * alpha / (_HORIZON + delay)
-            # A group that fills a stretch of time has all its late labels on the way at once, and would overshoot.
-            repeated, most = error / (1 + delay / _RUN_PATIENCE), free + WIDEST * slowness
+            error = miss - max(allowed, overall["miss_rate"])
+            overall["miss_rate"] += (miss - overall["miss_rate"]) * alpha / (_HORIZON + delay)
+            overall["labels"] += 1
+            # A group that fills a stretch of time has far more than its share on the way, and would overshoot.
+            repeated = error / (1 + delay / _RUN_PATIENCE)
             for j in range(len(members)):
+                group = np.uint64(members[j])
+                counts[group] += 1
+                most = free + WIDEST / STEP * (1 + lag * counts[group])
                 charge(debts, members[j], repeated if members[j] == previous[j] else error, 0.0, most)
                 previous[j] = members[j]
-            continue
-        largest = 0.0
-        for j in range(len(members)):
-            largest = max(largest, debts[np.uint64(members[j])])
-        if largest > free and np.isfinite(threshold[i]):
-            narrowness = math.exp(-min((largest - free) / slowness, WIDEST))
-            threshold[i] = widened(fit, i, threshold[i], narrowness, classify)
-        issue(timing, i, threshold[i])

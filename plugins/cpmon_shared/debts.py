@@ -1,8 +1,9 @@
 """The misses that overlapping groups of rows have had beyond their share: the state of group-conditional ACI.
 
-Each feature, and the model's output, is a column that sorts rows into at most `WIDTH` groups, so a row is in one
-group of every column. A label adds its error to the debt of each of its groups. `gcaci` and `auto` differ in how
-they turn a row's debts into its threshold.
+Each column sorts rows into at most `WIDTH` groups, so a row is in one group of every column. There is a column for
+each feature and two for the output: the top probability and the top class, or the prediction and its tails.
+A label adds its error to the debt of each of its groups. `gcaci` and `auto` differ in how they turn a row's debts
+into its threshold.
 
 The groups are finer than the bins of `cpmon_shared.bins` where values are few, since one bad hour of the day would
 hide behind the good one next to it.
@@ -21,14 +22,15 @@ WIDTH = 32
 """The groups of a column. The last is that of nulls."""
 _CUTS = WIDTH - 2
 _RANKS = np.arange(1, 12) / 12
+_TAILS = np.array([0.01, 0.04, 0.96, 0.99])
 
 _CLOCK = np.dtype([("delay", "f8"), ("labels", "u4")])
 _ISSUED = np.dtype([("threshold", "f8"), ("labels", "u4")])
 """A pending row. The count of labels wraps around, which can only make a delay look shorter."""
 
 
-def cuts_of(values: Array, categorical: bool) -> Array:
-    """Return the upper ends of a column's groups: one for each common value, or else for each twelfth of the rows."""
+def cuts_of(values: Array, categorical: bool, ranks: Floats = _RANKS) -> Array:
+    """Return the upper ends of a column's groups: one for each common value, or else at these ranks."""
     values = values[np.isfinite(values)]
     levels, counts = np.unique(values.astype(np.float64), return_counts=True)
     if len(levels) and levels[-1] - levels[0] <= _CUTS and (levels == levels.round()).all():
@@ -36,7 +38,7 @@ def cuts_of(values: Array, categorical: bool) -> Array:
         return np.asarray((levels[0] + levels[-1] - _CUTS) // 2 + np.arange(_CUTS))
     if categorical or len(levels) <= _CUTS:
         return np.sort(levels[np.argsort(-counts, kind="stable")[:_CUTS]])
-    return bins.number_edges(values, _RANKS)
+    return bins.number_edges(values, ranks)
 
 
 class Debts(Stateful):
@@ -47,8 +49,8 @@ class Debts(Stateful):
     def __init__(self, setup: Setup, features: Sequence[int], further: int = 0) -> None:
         """Rows are grouped by these features, by the output, and in `further` ways that the owner fills in."""
         self._features = np.array(features, np.int64)
-        self._categorical = [*setup.categorical[self._features], *bins.outputs_of(setup)[1]]
-        self.cuts = np.full((len(self._categorical), WIDTH), np.inf, np.float32)
+        self._categorical, self._classify = setup.categorical[self._features], setup.classify
+        self.cuts = np.full((len(self._features) + 2, WIDTH), np.inf, np.float32)
         self.values = np.zeros(self.cuts.size)
         self.clock = np.zeros(1, _CLOCK)
         self.members = np.zeros(len(self.cuts) + further, np.int64)
@@ -58,10 +60,10 @@ class Debts(Stateful):
     def calibrate(self, block: Block) -> None:
         """Fix the groups."""
         rows = bins.sample(len(block))
-        outputs = bins.inputs(block.features[:, :0], block.outputs[rows])
-        columns = np.vstack([block.features[rows].T[self._features], outputs.T])
-        for own, values, categorical in zip(self.cuts, columns, self._categorical, strict=True):
-            found = cuts_of(values, categorical)
+        outputs = bins.inputs(block.features[:, :0], block.outputs[rows]).T
+        columns = [*map(cuts_of, block.features[rows].T[self._features], self._categorical)]
+        columns += [cuts_of(outputs[0], False), cuts_of(outputs[-1], self._classify, _TAILS)]
+        for own, found in zip(self.cuts, columns, strict=True):
             nearest = found.astype(np.float32)
             # A cut just below a value must stay below it.
             own[: len(found)] = np.where(nearest > found, np.nextafter(nearest, -np.inf), nearest)
@@ -69,7 +71,7 @@ class Debts(Stateful):
     def packed(self, block: Block) -> tuple[Packed, Packed]:
         """Return the arguments of `find_groups`, and those of `issue` and `judge`."""
         return (
-            (self.cuts, self._features, block.features, block.outputs),
+            (self._classify, self.cuts, self._features, block.features, block.outputs),
             (self.clock, self._issued.values, block.slot, block.label),
         )
 
@@ -85,7 +87,7 @@ def _group(cuts: Array, column: int, value: Any) -> int:
 @scan
 def find_groups(grouping: Packed, i: int, members: Ints) -> None:
     """Write the groups of event i."""
-    cuts, chosen, features, outputs = grouping
+    classify, cuts, chosen, features, outputs = grouping
     for j in range(len(chosen)):
         members[j] = _group(cuts, j, features[i, np.uint64(chosen[j])])
     top, most = 0, outputs[i, 0]
@@ -93,8 +95,7 @@ def find_groups(grouping: Packed, i: int, members: Ints) -> None:
         if outputs[i, k] > most:
             top, most = k, outputs[i, k]
     members[len(chosen)] = _group(cuts, len(chosen), np.float32(most))
-    if len(cuts) > len(chosen) + 1:
-        members[len(chosen) + 1] = _group(cuts, len(chosen) + 1, np.float32(top))
+    members[len(chosen) + 1] = _group(cuts, len(chosen) + 1, np.float32(top if classify else most))
 
 
 @scan
@@ -102,6 +103,13 @@ def issue(timing: Packed, i: int, threshold: float) -> None:
     """Keep the threshold of prediction i for its label."""
     clock, issued, slot, _ = timing
     issued[slot[i]]["threshold"], issued[slot[i]]["labels"] = threshold, clock[0]["labels"]
+
+
+@scan
+def was_issued(timing: Packed, i: int) -> bool:
+    """Whether the threshold that was kept for label i is a number."""
+    _, issued, slot, _ = timing
+    return not np.isnan(issued[slot[i]]["threshold"])
 
 
 @scan
