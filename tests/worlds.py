@@ -72,3 +72,15 @@ def horizons(seed, failing=False, days=600, count=5):
     )
     keys = {"store": store, "day": day, "horizon": horizon, "timestamp": START + day * DAY}
     return pl.DataFrame({**keys, "prediction": 50.0 + store, "label": 50 + store + error})
+
+
+def demand(seed, days=90, count=3000):
+    """Daily sales of many items, of which a few sell a hundred times as much as most. It has no failing form."""
+    rng = np.random.default_rng(seed)
+    day, item = (each.ravel() for each in np.mgrid[:days, :count])
+    mean = np.exp(rng.normal(1.5, 1.3, count))[item] * np.where(day % 7 > 4, 1.25, 1)
+    sold = rng.poisson(mean * rng.gamma(8, 1 / 8, len(day)) * np.exp(0.05 * rng.normal(size=days))[day])
+    times = {"timestamp": START + day * DAY, "label_timestamp": START + (day + 1.5) * DAY}
+    inputs = {"x_store": item % 30, "x_weekday": day % 7}
+    prediction = mean * np.exp(0.1 * rng.normal(size=count))[item]
+    return pl.DataFrame({**times, **inputs, "prediction": prediction, "label": sold.astype(float)})

@@ -26,11 +26,11 @@ _NO_SEGMENTS = np.zeros(0, np.int64)
 
 
 class GCACIOptions(MethodOptions):
-    eta: float = Field(0.2, gt=0)
+    eta: float = Field(0.05, gt=0)
     """The step of all of a row's groups together, as a share of the scores' range."""
     score_range: float | None = Field(None, gt=0)
     """Fixes that range. Otherwise it is that of the calibration scores, less 1% at each end."""
-    patience: float | None = Field(100, gt=0)
+    patience: float | None = Field(50, gt=0)
     """The step is halved where this many other labels come before a row's own. None keeps the full step."""
     features: tuple[str, ...] | None = None
     """The features to group by. By default all are used."""
@@ -45,7 +45,7 @@ class GCACI(Method):
 
     >>> import cpmon
     >>> monitor = cpmon.Monitor(method="gcaci", options={"eta": 0.1, "score_range": 300})
-    >>> _ = monitor.calibrate({"x_hour": 12, "prediction": [0] * 19, "label": range(1, 20)})
+    >>> _ = monitor.calibrate({"x_hour": [12] * 19, "prediction": [0] * 19, "label": range(1, 20)})
     >>> _ = monitor.predict([{"x_hour": 8, "prediction": 0, "label": 50}])
     >>> monitor.predict({"x_hour": [8, 9, 9], "prediction": [0, 0, 5]})["threshold"].to_list()
     [45.0, 36.0, 18.0]

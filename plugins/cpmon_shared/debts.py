@@ -78,10 +78,11 @@ class Debts(Stateful):
 
 @scan
 def _group(cuts: Array, column: int, value: Any) -> int:
-    found = np.int32(0)
-    for k in range(WIDTH):
-        found = np.int32(found + (value > cuts[column, k]))
-    return column * WIDTH + (WIDTH - 1 if np.isnan(value) else int(found))
+    """Search by halving, without a branch to predict."""
+    own, found = cuts[np.uint64(column)], np.uint64(0)
+    for half in (16, 8, 4, 2, 1):
+        found += np.uint64(half) * np.uint64(value > own[found + np.uint64(half - 1)])
+    return column * WIDTH + (WIDTH - 1 if np.isnan(value) else np.int64(found))
 
 
 @scan
