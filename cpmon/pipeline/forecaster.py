@@ -75,7 +75,8 @@ class Forecaster(Stateful):
         ]
         self.selector = Selector(recipe, setup, changes) if recipe.detectors else None
         self.screen = recipe.screen(setup) if recipe.screen else None
-        self.adjuster = recipe.adjuster and recipe.adjuster(replace(setup, owner=f"{setup.owner}/adjuster"))
+        own = replace(setup, owner=f"{setup.owner}/adjuster")
+        self.adjuster = recipe.adjuster(own) if recipe.adjuster else None
         self._per = per
         ceiling = max(self.scorers[place].plugin.ceiling for place in self._scorer_of)
         self.guard = Guard(setup, ceiling) if recipe.policy else None

@@ -52,7 +52,8 @@ class Within(Adjuster):
     def run(self, block: Block, fit: Floats, threshold: Floats) -> Floats:
         debts, result = self.debts, threshold.copy()
         arrays = debts.values, self.counts, debts.members, self.previous, self.overall
-        _widen(self._rule, *debts.packed(block), *arrays, block.is_label, fit, result)
+        grouping, timing = debts.packed(block)
+        _widen(self._rule, grouping, timing, *arrays, block.is_label, fit, result)
         return result
 
 

@@ -82,7 +82,7 @@ def _group(cuts: Array, column: int, value: Any) -> int:
     own, found = cuts[np.uint64(column)], np.uint64(0)
     for half in (16, 8, 4, 2, 1):
         found += np.uint64(half) * np.uint64(value > own[found + np.uint64(half - 1)])
-    return column * WIDTH + (WIDTH - 1 if np.isnan(value) else np.int64(found))
+    return int(column * WIDTH + (WIDTH - 1 if np.isnan(value) else np.int64(found)))
 
 
 @scan

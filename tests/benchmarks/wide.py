@@ -94,7 +94,18 @@ def table(cases):
 
 def methods():
     log, classes = regression(), classification(10)
-    named = ["split", "aci", "dtaci", "nexcp", "pid", "lp_robust", "weighted", "weighted+aci", "auto"]
+    named = [
+        "split",
+        "aci",
+        "dtaci",
+        "nexcp",
+        "pid",
+        "gcaci",
+        "lp_robust",
+        "weighted",
+        "weighted+aci",
+        "auto",
+    ]
     rng = np.random.default_rng(0)
     pool = log.with_columns(pool_index=rng.integers(0, 50, ROWS), policy=np.arange(ROWS) >= 1000).cast(
         {"policy": int}

@@ -29,6 +29,17 @@ def losses(rows, label, alpha=0.1):
     return upper - lower + 2 / alpha * (np.maximum(lower - label, 0) + np.maximum(label - upper, 0))
 
 
+def worst_slice(frame, hits):
+    """Return the lowest coverage of 500 or more rows that share a value or a tenth of a feature or the prediction."""
+    lowest = []
+    for column in frame.select(pl.col("^(x_.*|prediction)$")):
+        is_number = column.dtype != pl.String and column.n_unique() > 24
+        key = (column.rank() - 1) * 10 // len(column) if is_number else column
+        slices = pl.DataFrame({"key": key, "hit": hits}).group_by("key").agg(pl.mean("hit"), pl.len())
+        lowest += slices.filter(pl.col("len") >= 500)["hit"].to_list()
+    return min(lowest, default=np.nan)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("delay", "interval_score", "set_size", "worst_log", "coverage", "worst_window"),
@@ -45,6 +56,9 @@ def test_it_beats_the_best_peer_on_public_logs(
         ratio, hits = losses(rows, frame["label"][WARMUP:]).mean() / best, rows["covered"].cast(float)
         window = hits.rolling_mean(500).min()
         print(f"{name}, delay {delay}: ratio {ratio:.2f}, coverage {hits.mean():.3f}, worst 500 {window:.3f}")
+        print(f"    worst slice {(lowest := worst_slice(frame[WARMUP:], hits)):.3f}")
+        # The boardings collapse near the end of their log, and no set can know that before the labels come.
+        assert not lowest < (0.84 if not delay else 0.75 if name.startswith("chicago") else 0.81)
         assert ratio <= worst_log
         assert hits.mean() >= coverage
         assert window >= worst_window
