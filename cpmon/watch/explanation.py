@@ -117,10 +117,11 @@ def headline(summary: Summary) -> str:
 def findings(summary: Summary) -> dict[str, str]:
     """Return what follows the headline, under its headings: the cause if there is one, and what to do."""
     part = ranked(summary)[0]
+    changed = {"What changed": _of(part, shift)} if (shift := _shift(part)) else {}
     if incident := _leading_incident(summary, Places(summary)):
         cause = {"Likely cause": incident["cause"]} if incident["cause"] else {}
+        cause = cause or (changed if incident["kind"] == "estimate" else {})
         return cause | {"What to do": incident["advice"] or "Look into the incident."}
-    changed = {"What changed": _of(part, shift)} if (shift := _shift(part)) else {}
     if summary["verdict"] == "failing":
         return changed | {"What to do": "Find what changed when coverage began to fail."}
     steps = _awaited(summary) if summary["verdict"] == "unknown" else " ".join(_upkeep(summary, part))
