@@ -130,6 +130,38 @@ def test_a_data_incident_explains_it_and_leaves_the_range_open():
     assert (summary["estimate"]["low"], summary["estimate"]["high"]) == (0, 1)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["split", "auto"])
+@pytest.mark.parametrize("timed", [False, True])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"x_main": 0.0},
+        {"x_main": pl.when(pl.col("id") % 2 == 0).then("x_main")},
+        {"x_minor": pl.col("x_minor") + 50},
+        {"x_other": 0.0},
+    ],
+)
+def test_the_cost_of_a_broken_input_is_estimated_before_its_labels(fault, timed, method):
+    def modelled(frame):
+        return frame.with_columns(
+            prediction=4 * pl.col("x_main").fill_null(0) + pl.col("x_minor").clip(-1, 1)
+        )
+
+    rng = np.random.default_rng(0)
+    log = modelled(rows(7000).with_columns(x_main=rng.normal(size=7000), x_minor=rng.normal(size=7000)))
+    log = log.with_columns(label=pl.col("prediction") + rng.normal(size=7000)).drop(
+        ["timestamp"] * (not timed)
+    )
+    monitor, broken = cpmon.Monitor(method=method), modelled(log[5000:].with_columns(**fault))
+    monitor.calibrate(log[:2000])
+    monitor.predict(log[2000:5000])
+    truth = covered(monitor.predict(broken.drop("label"))[1000:], broken[1000:])
+    summary = status(monitor)
+    assert [each["kind"] for each in summary["incidents"] if each["kind"] != "blind"] == ["data"]
+    assert summary["estimate"]["coverage"] == pytest.approx(truth, abs=0.05)
+
+
 def test_sets_that_widen_by_themselves_are_credited():
     monitor, harder = calibrated(method="weighted"), rows(2000, shift=0.8)
     truth = covered(monitor.predict(harder.drop("label"))[1000:], harder[1000:])

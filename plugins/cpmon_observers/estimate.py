@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,10 @@ from cpmon.plugin import (
     negligible_miss_rate,
     prose,
 )
-from cpmon_observers import samples
+from cpmon_observers import matching, samples
 from cpmon_observers.evidence import with_odds
 from cpmon_observers.outlook import FEWEST, Outlook, Risks
-from cpmon_observers.samples import EPOCH, FACTS, KIND, MISSED, PART, POSITION, SIZE, STAMP, TIME
+from cpmon_observers.samples import EPOCH, FACTS, KIND, LABEL, MISSED, PART, POSITION, SET, SIZE, STAMP, TIME
 
 _PART = np.dtype([("epoch", "i8"), ("since", "i8"), ("method", "i1")])
 """A checksum of the part's calibration rows, the first row that they hold for, and whose sets it serves."""
@@ -42,6 +43,9 @@ _GROUP_ROWS = 2000
 """Groups that are calibrated one after another share the sample: after so many rows, each adds fewer."""
 _BLAMED = 1000
 """The latest predictions in which the group that has moved most is sought."""
+_BORROWED, _ENOUGH = 4000, 1000
+"""While an input is broken: the sound rows that lend their labels, and the broken ones that are judged. Once as many
+of those have labels of their own, none are borrowed."""
 _ADVICE = "Find out why the inputs have moved. If they stay so, get some of these rows labelled, and calibrate on them."
 _LIMIT = "This is an estimate from the inputs and outputs: it cannot see a change in the outcomes alone."
 
@@ -63,7 +67,7 @@ class Estimate(Observer):
 
     def __init__(self, setup: Setup, options: Any) -> None:
         super().__init__(setup, options)
-        self._classify = len(setup.classes) > 1
+        self._classes = len(setup.classes)
         self._features = samples.features_read(setup.features)
         self.risks = Risks(len(self._features), len(setup.classes), setup.grouped)
         self.reading = [float(setup.alpha), 1.0]
@@ -92,15 +96,20 @@ class Estimate(Observer):
         self.parts["epoch"][part], self.parts["since"][part] = epoch, calibration.since
         self._serve([part])
         if is_new and self._kind() == BASELINE:
-            if self._classify and not len(risks.labelled) and (held := ~missed & (rows.label >= 0)).any():
-                cut = float(rows.outputs[held, rows.label[held].astype(np.int64)].min())
-                self.reading = [cut, samples.best_power(rows)]
+            if self._classes and not len(risks.labelled):
+                self.reading = [
+                    matching.least_held(rows.outputs, rows.label, missed),
+                    samples.best_power(rows),
+                ]
             self.case["offered"] += len(rows)
             room = risks.labelled.most if calibration.group is None else _GROUP_ROWS
             kept = samples.evenly(len(rows), room / self.case["offered"])
             facts = np.zeros((len(kept), FACTS))
             facts[:, EPOCH], facts[:, KIND], facts[:, MISSED] = epoch, BASELINE, missed[kept]
             facts[:, TIME] = np.nan if calibration.position else -np.inf
+            facts[:, POSITION], facts[:, LABEL] = -1, rows.label[kept].clip(-1e38, 1e38)
+            sets = matching.frozen_sets(rows.outputs, rows.label, missed, self._classes)[kept]
+            facts[:, SET : SET + 2] = matching.kept_sets(sets, self._classes)
             risks.add(
                 risks.labelled,
                 samples.inputs_of(rows, kept, self._features, np.zeros(len(kept)), *self.reading),
@@ -142,10 +151,36 @@ class Estimate(Observer):
             rows, missed, least, most = len(self.risks.predicted), alpha, alpha / 2, with_odds(alpha, 3)
         else:
             return {}
-        # A broken input says nothing of the row, so its sets may miss any number of labels.
-        least, most = (0.0, 1.0) if self.setup.incidents.find("data", "data", None) else (least, most)
+        if broken := [x for x in self.setup.incidents.listed if x["kind"] == "data" and x["holders"]]:
+            # A broken input says nothing of the row, so its sets may miss any number of labels.
+            covered, least, most = self._while_broken(broken), 0.0, 1.0
+            missed = missed if covered is None else 1 - covered
         figures = {"coverage": 1 - missed, "low": 1 - most, "high": 1 - least}
         return figures | {"estimate": figures | {"rows": rows}}
+
+    def _while_broken(self, incidents: list[dict[str, Any]]) -> float | None:
+        """Return the coverage that borrowed labels show, unless the broken rows have labels enough of their own."""
+        risks, first = (
+            self.risks,
+            min(incidents, key=lambda each: (each["since"] or "", each["since_row"] or 0)),
+        )
+        fact, start = POSITION, first["since_row"]
+        if first["since"]:
+            fact, start = TIME, datetime.fromisoformat(first["since"]).timestamp()
+        if start is None or self._classes > matching.MOST_CLASSES:
+            return None
+        known, live = risks.labelled, risks.predicted
+        own, late = known.facts[:, KIND] == self._kind(), known.facts[:, fact] >= start
+        sound = np.flatnonzero(own & ~late)[-_BORROWED:]
+        latest = np.flatnonzero(live.facts[:, fact] >= start)[-_ENOUGH:]
+        if min(len(sound), len(latest)) < FEWEST or np.count_nonzero(own & late) >= _ENOUGH:
+            return None
+        columns = {condition["column"] for each in incidents for condition in each["where"]}
+        names = [self.setup.features[j] for j in self._features.tolist()]
+        named = np.array([name in columns or name.rpartition(".")[0] in columns for name in names], np.bool_)
+        rows = (known.inputs[sound], known.facts[sound]), (live.inputs[latest], live.facts[latest])
+        slow = risks.slow[: len(names)] if len(risks.slow) else np.zeros_like(named)
+        return matching.Matching(*rows, len(names), self._classes).coverage(named, slow, self._kind() != OWN)
 
     def _kind(self) -> int:
         """Return the served method. Sets that differ from the baseline's by their threshold alone count as those."""
@@ -167,12 +202,13 @@ class Estimate(Observer):
         sizes = issued.size[kept].clip(1e-30, 1e30) + 0.5 * self.setup.classify
         size = np.log(sizes[:, method] / (sizes[:, BASELINE] if kind == BASELINE else 1.0))
         part = issued.part[kept]
-        facts[:, SIZE], facts[:, TIME], facts[:, POSITION] = size, issued.time[kept], issued.position[kept]
+        facts[:, SIZE], facts[:, TIME], facts[:, POSITION] = size, issued.time[kept], issued.made_at[kept]
         facts[:, PART], facts[:, KIND], facts[:, MISSED] = part, kind, issued.missed[kept, method]
         facts[:, EPOCH] = np.where(
             block.row[kept] >= self.parts["since"][part], self.parts["epoch"][part], -1
         )
-        facts[:, STAMP] = block.columns[kept, ISSUED_AT]
+        facts[:, STAMP], facts[:, LABEL] = block.columns[kept, ISSUED_AT], block.label[kept].clip(-1e38, 1e38)
+        facts[:, SET : SET + 2] = matching.kept_sets(issued.sets_of(method)[kept], self._classes)
         inputs = samples.inputs_of(block, kept, self._features, size, *self.reading)
         risks.add(risks.labelled, inputs[:labels], facts[:labels])
         risks.add(risks.predicted, inputs[labels:], facts[labels:])

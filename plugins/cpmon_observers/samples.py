@@ -5,10 +5,10 @@ import numpy as np
 from cpmon.plugin import Array, Block, Bools, Floats, Ints, Stateful, kernel, read_only, uniform
 from cpmon_shared.faults import inputs_in
 
-RISK, SIZE, EPOCH, KIND, MISSED, TIME, PART, POSITION, STAMP = range(9)
+RISK, SIZE, EPOCH, KIND, MISSED, TIME, POSITION, LABEL, SET, _, PART, STAMP = range(12)
 """The facts of a kept row; a labelled one has those before `PART`. `SIZE` is the logarithm of its set's size, and
 `EPOCH` names its calibration. `KIND` is the method whose sets it speaks for. `STAMP` is its own timestamp, where
-`TIME` may be the clock's."""
+`TIME` may be the clock's. `SET` takes two places."""
 FACTS = STAMP + 1
 MOST_FEATURES, _PARTS = 128, 32
 """The most features that the trees read, and how many of those may be parts of wide vectors."""

@@ -73,7 +73,13 @@ def _count(recent: Array, j: int, value: Any) -> int:
 @scan
 def _pile(column: Any, recent: Array, j: int) -> float:
     """Return a value that used to be rare and now comes all through the stretch, or NaN."""
-    if column["bits"] >= 0 or column["runner_up"] > _RARE or column["common_share"] > 0.5:
+    # Where nearly all values differ, the scan of single values finds a default.
+    if (
+        column["distinct"]
+        or column["bits"] >= 0
+        or column["runner_up"] > _RARE
+        or column["common_share"] > 0.5
+    ):
         return np.nan
     value, tried = column["pile"], 0
     for place in range(2, STRETCH):
