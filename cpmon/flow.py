@@ -18,7 +18,7 @@ import numpy as np
 from cpmon.config import Config
 from cpmon.engine.block import Block
 from cpmon.engine.events import Outcome
-from cpmon.engine.jit import Floats, Ints
+from cpmon.engine.jit import Floats, Ints, read_only
 from cpmon.engine.ledger import ADMIT, Ledger
 from cpmon.engine.records import NONE
 from cpmon.engine.sets import ORIGIN
@@ -208,9 +208,11 @@ class Flow(Stateful):
                 if self.layout.forecasts:
                     origin = self.ledger.answers.values[:, ORIGIN][item.tags["record"]]
                     self.router.calibrator.recent.take(item, self.results.is_screened(origin))
+                parts = self.ledger.parts.rows
+                codes = read_only(np.column_stack([parts["group"], parts["version"]]))
                 ids = self.ledger.records.values["first"][item.tags["record"]], self.ids.finder()
                 for level in range(len(self.watch.levels)):
-                    issued = judge(item, self._issuer, level, self.clock, names, *ids)
+                    issued = judge(item, self._issuer, level, self.clock, names, codes, *ids)
                     notices.append(Notice("observe", (issued,), level))
             elif item.hook == "restart":
                 part, calibration = item.arguments

@@ -2,10 +2,21 @@
 
 from cpmon.engine.block import ARRIVED_AT, ISSUED_AT, Block
 from cpmon.engine.jit import Array, Bools, Floats, Ints, inline, kernel, read_only, reduction, scan
-from cpmon.engine.keys import uniform
+from cpmon.engine.keys import uniform, uniforms
 from cpmon.engine.pending import Column
 from cpmon.engine.quantiles import dot, order_statistic, rank, slide
-from cpmon.engine.sets import BASELINE, HIGH, LOW, OWN, SCALE, SERVED_ALREADY, covers, interval_fit, widened
+from cpmon.engine.sets import (
+    BASELINE,
+    HIGH,
+    LOW,
+    OWN,
+    SCALE,
+    SERVED_ALREADY,
+    covers,
+    interval_fit,
+    members,
+    widened,
+)
 from cpmon.engine.state import Stateful
 from cpmon.engine.tables import Ragged, grown
 from cpmon.engine.window import Weights, Window, weighted_quantile
@@ -109,6 +120,7 @@ __all__ = [
     "inline",
     "interval_fit",
     "kernel",
+    "members",
     "negligible_miss_rate",
     "order_statistic",
     "parse_body",
@@ -121,6 +133,7 @@ __all__ = [
     "slide",
     "surprise",
     "uniform",
+    "uniforms",
     "weighted_quantile",
     "widened",
 ]

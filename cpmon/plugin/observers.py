@@ -63,6 +63,8 @@ class Issued(NamedTuple):
     """The present in seconds, where the caller keeps it, as the service does. Otherwise it is NaN."""
     names: Callable[[int], tuple[str | None, str | None]]
     """Returns the group and the model version of a part."""
+    codes: Ints
+    """Shape (parts, 2): the codes of each part's group and model version, with 0 for none. They never change."""
     baseline: Floats
     """As `sets`, for those frozen at calibration. In an audit they mean nothing."""
     ids: Callable[[Ints], list[str | None]]
@@ -148,6 +150,12 @@ class Serving(Protocol):
 
     def served(self, part: int) -> int:
         """Return the watched method whose sets the model's users get."""
+
+    def group(self, code: int) -> str | None:
+        """Return the name behind a group's code in `Issued.codes`."""
+
+    def version(self, code: int) -> str | None:
+        """Return the name behind a version's code in `Issued.codes`."""
 
     def category(self, feature: int, code: float) -> str | None:
         """Return the name behind a feature's code. Among very many, one that has long not come is forgotten."""

@@ -15,7 +15,7 @@ REMEDIES = {
     "drift": "Find what changed, and if the inputs and labels are sound, retrain or calibrate on recent labels.",
 }
 """What to do in each regime but the stationary one."""
-_FEW = 3
+_FEW, _NAMED = 3, 5
 
 
 def percent(share: float | None) -> str:
@@ -59,6 +59,27 @@ def moment(time: float | str | None, row: int | None = None) -> str:
 
 def some(names: Sequence[str]) -> str:
     return ", ".join(names[:_FEW]) + f" and {len(names) - _FEW:,} more" * (len(names) > _FEW)
+
+
+def conditions(where: Sequence[Mapping[str, Any]]) -> str:
+    """Return an incident's `where` in words.
+
+    >>> conditions([{"column": "age", "above": 0, "up_to": 17.5}, {"column": "shop", "values": ["a", "b"]}])
+    'age is above 0 and up to 17.5, and shop is a or b'
+    """
+    return ", and ".join(map(_condition, where))
+
+
+def _condition(condition: Mapping[str, Any]) -> str:
+    bounds = {"above": condition.get("above"), "up to": condition.get("up_to")}
+    words = [f"{key} {float(bound):,.12g}" for key, bound in bounds.items() if bound is not None]
+    if values := condition.get("values"):
+        *first, last = [
+            *map(str, values[:_NAMED]),
+            *[f"{len(values) - _NAMED:,} more"] * (len(values) > _NAMED),
+        ]
+        words.append(f"{', '.join(first)} or {last}" if first else last)
+    return f"{condition['column']} is {' and '.join(words)}" if words else str(condition["column"])
 
 
 def capital(words: str) -> str:

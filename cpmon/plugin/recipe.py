@@ -15,7 +15,7 @@ from cpmon.plugin.screens import Screen
 HOOKS = ("weight", "level_update", "threshold_correction")
 FIXED_SCORES = {False: "absolute", True: "lac"}
 """The score that is used unless another is chosen, for regression and for classes."""
-DEFAULT_OBSERVERS = ("alarms", "blind", "data", "estimate", "performance", "recent")
+DEFAULT_OBSERVERS = ("alarms", "blind", "data", "estimate", "performance", "recent", "slices", "examples")
 
 Kind = TypeVar("Kind", bound=Plugin, covariant=True)
 

@@ -31,7 +31,10 @@ _REVISABLE: dict[str, Any] = {
     "advice": "",
     "examples": [],
     "parts": None,
+    "narrowed": None,
+    "explains": False,
 }
+_HIDDEN = ("parts", "topic", "holders", "marks", "narrowed", "explains")
 
 
 Mark = tuple[str, int]
@@ -109,8 +112,15 @@ class Incidents(Stateful):
     def holders(self, id: int) -> int:
         return sum(incident["holders"] for incident in self._with(id))
 
+    def kind(self, id: int) -> str | None:
+        return next((incident["kind"] for incident in self._with(id)), None)
+
     def revise(self, id: int, **details: Any) -> None:
-        """Change `what`, `cause`, `advice`, `since`, `since_row`, `where`, `examples` or `parts`: all JSON values."""
+        """Change `what`, `cause`, `advice`, `since`, `since_row`, `where`, `examples` or `parts`: all JSON values.
+
+        An observer that knows better than the incident's others where it is gives such details as `narrowed`. They
+        stand until that is None again. `explains` says of a `slice` incident that the other rows are healthy.
+        """
         for incident in self._with(id):
             incident.update(_checked(details))
 
@@ -132,12 +142,21 @@ class Incidents(Stateful):
                 if not (incident["parts"] or incident["topic"]):
                     self.close(incident["id"])
 
+    def drop_examples(self) -> None:
+        for incident in self.listed:
+            incident["examples"] = []
+
+    @staticmethod
+    def standing(incident: Mapping[str, Any]) -> dict[str, Any]:
+        """Return one of `listed` with the details that stand."""
+        return {**incident, **(incident["narrowed"] or {})}
+
     def open_by_part(self) -> dict[int | None, list[dict[str, Any]]]:
         """Return the open incidents of each part, and under None those that concern all."""
         found = defaultdict[int | None, list[dict[str, Any]]](list)
         for incident in (each for each in self.listed if each["holders"]):
-            shown = _shown(incident)
-            for part in [None] if incident["parts"] is None else incident["parts"]:
+            shown, parts = _shown(incident), self.standing(incident)["parts"]
+            for part in [None] if parts is None else parts:
                 found[part].append(shown)
         return found
 
@@ -157,15 +176,15 @@ def verdict_of(incidents: Iterable[Mapping[str, Any]]) -> str:
 
 
 def _shown(incident: dict[str, Any]) -> dict[str, Any]:
-    shown = {
-        key: value for key, value in incident.items() if key not in ("parts", "topic", "holders", "marks")
-    }
+    shown = {key: value for key, value in Incidents.standing(incident).items() if key not in _HIDDEN}
     return deepcopy(shown) | {"closed": None if incident["holders"] else incident["closed"] or NO_TIME}
 
 
 def _checked(details: dict[str, Any]) -> dict[str, Any]:
     if unknown := details.keys() - _REVISABLE.keys():
         raise ValueError(f"an incident has no {min(unknown)!r}; it has {', '.join(_REVISABLE)}")
+    if details.get("narrowed"):
+        details = details | {"narrowed": _checked(details["narrowed"])}
     return as_json(details | ({"since": iso(details["since"])} if "since" in details else {}))
 
 

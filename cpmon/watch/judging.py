@@ -24,6 +24,7 @@ def judge(
     level: int,
     clock: float,
     names: Callable[[int], tuple[str | None, str | None]],
+    codes: Ints,
     keys: Floats,
     find: Finder,
 ) -> Issued:
@@ -43,7 +44,9 @@ def judge(
     _JUDGE.call(block.arrays(), place, issuer.answers.values, issuer.baselines.values, level == 0, found)
     sets, baseline, size, missed, evidence = map(read_only, found)
     events = tags["part"], tags["position"], tags["time"], tags["weight"]
-    return Issued(block, *events, sets, size, missed, evidence, clock, names, baseline, _ids(keys, find))
+    return Issued(
+        block, *events, sets, size, missed, evidence, clock, names, codes, baseline, _ids(keys, find)
+    )
 
 
 def _ids(keys: Floats, find: Finder) -> Callable[[Ints], list[str | None]]:

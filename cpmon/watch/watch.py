@@ -61,6 +61,12 @@ class Watchers(Stateful):
     def served(self, part: int) -> int:
         return served(self.config, self.forecasts, self.serves, self.counters.still_logged(part))
 
+    def group(self, code: int) -> str | None:
+        return self._layout.groups.name(int(code))
+
+    def version(self, code: int) -> str | None:
+        return self._layout.versions.name(int(code))
+
     def category(self, feature: int, code: float) -> str | None:
         return self._layout.spellings.name(feature, float(code))
 
@@ -129,6 +135,8 @@ class Watch(Stateful):
                 watchers.notify(hook, arguments)
             if hook == "forget":
                 self.incidents.forget(arguments[0])
+        if not config.examples:
+            self.incidents.drop_examples()
 
 
 def _newest(issued: Issued) -> float:

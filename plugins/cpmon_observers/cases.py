@@ -13,7 +13,7 @@ from cpmon_observers.series import Timelines
 from cpmon_observers.standing import standing_of
 from cpmon_observers.timeline import RARE, TRACKS
 
-_TOPIC, _NEVER = "alarms", 2**62
+TOPIC, _NEVER = "alarms", 2**62
 
 
 class Cases(Stateful):
@@ -68,12 +68,24 @@ class Cases(Stateful):
         others += episodes.past.get(str(home), [])[-TRACKS:] * (episode["cleared"] is not None)
         if any(x["track"] == served and (x["cleared"] or math.inf) >= episode["row"] for x in others):
             return False
-        failing = self._incidents.find("coverage", _TOPIC, timelines.parts_at(home))
-        explained = failing or self.findings.broken_input(episode)
+        failing = self._incidents.find("coverage", TOPIC, timelines.parts_at(home))
+        explained = failing or self._explaining(episode) or self.findings.broken_input(episode)
         return not explained and standing_of(timelines, home, served).labels > 0
 
+    def _explaining(self, episode: Episode) -> int | None:
+        """Return an open `slice` incident that accounts for an episode. None does for one of several versions."""
+        if episode["rest_holds"] and not self._episodes.pools(episode["home"]):
+            return None
+        parts = self._timelines.parts_at(episode["home"])
+        for each in (x for x in self._incidents.listed if x["explains"] and x["holders"]):
+            if parts is None or each["parts"] is None or not set(parts).isdisjoint(each["parts"]):
+                return int(each["id"])
+        return None
+
     def _is_misplaced(self, episode: Episode) -> bool:
-        """Whether all groups together still fail, but only through other groups than those of its incident."""
+        """Whether its slice no longer explains it, or all groups together fail only through others than before."""
+        if episode["kind"] and self._incidents.kind(episode["incident"] or 0) == "slice":
+            return self._explaining(episode) != episode["incident"]
         if not (episode["kind"] and episode["narrowed"] and self._episodes.pools(episode["home"])):
             return False
         others = {
@@ -86,7 +98,8 @@ class Cases(Stateful):
     def _hold(self, episode: Episode, kind: str, time: float) -> int:
         mark = str(episode["home"]), episode["row"] if episode["incident"] is None else _NEVER
         parts = self._timelines.parts_at(episode["home"])
-        if found := self._incidents.find(kind, _TOPIC, parts, episode["since"], mark):
+        found = self._incidents.find(kind, TOPIC, parts, episode["since"], mark)
+        if found := found or (self._explaining(episode) if kind == "coverage" else None):
             self._incidents.join(found)
             return found
         if kind == "coverage" and (found := self._relapse(episode)):
@@ -94,7 +107,7 @@ class Cases(Stateful):
             self._own.append(found)
             return found
         details = self.findings.details(kind, [episode], None)
-        self._own.append(self._incidents.open(kind, at=time, topic=_TOPIC, **details))
+        self._own.append(self._incidents.open(kind, at=time, topic=TOPIC, **details))
         return self._own[-1]
 
     def _relapse(self, episode: Episode) -> int | None:
@@ -118,7 +131,7 @@ class Cases(Stateful):
         incidents, held = self._incidents, defaultdict[int | None, list[Episode]](list)
         for episode in self._episodes.all():
             held[episode["incident"]].append(episode)
-        for incident in (each for each in incidents.listed if each["id"] in held):
+        for incident in (each for each in incidents.listed if each["id"] in held and each["kind"] != "slice"):
             id, episodes = incident["id"], held[incident["id"]]
             holding = sum(bool(each["kind"]) for each in episodes)
             # Of several alphas, the one that opened an incident words it for as long as it holds it.

@@ -1,0 +1,186 @@
+"""The observer that gives each incident some rows that show it."""
+
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+
+from cpmon.plugin import (
+    BASELINE,
+    Floats,
+    Ints,
+    Issued,
+    Observer,
+    Review,
+    SetAside,
+    Setup,
+    hookimpl,
+    members,
+    prose,
+    read_only,
+)
+from cpmon_observers.columns import GROUP, VERSION, Columns
+from cpmon_observers.reservoir import Reservoir, Rows, moments, taken
+
+MOST = 20
+_DENSE, _PREDICTIONS, _CLASSES = 256, 64, 10
+"""So many of the latest misses are all kept, and so many predictions. A set names at most so many classes."""
+_OF_MISSES = ("coverage", "slice", "degraded", "answers")
+
+Example = dict[str, Any]
+
+
+def rows_of(issued: Issued, events: Ints, columns: Columns) -> Rows:
+    """Return what an example shows of these events."""
+    block, outputs = issued.block, issued.block.outputs[events]
+    top = outputs.argmax(axis=1) if outputs.size else np.zeros(len(events), np.int64)
+    has_set = ~np.isnan(issued.size[events])
+    sets = np.stack([issued.sets_of(method)[events] for method in range(3)], axis=1)
+    return {
+        "id": np.array([id or "" for id in issued.ids(events)], np.str_),
+        "time": issued.time[events],
+        "position": issued.made_at[events],
+        "top": top,
+        "output": outputs[np.arange(len(top)), top] if outputs.size else np.full(len(events), np.nan),
+        "sets": np.where(has_set[:, :, None], sets, np.nan),
+        "missed": issued.missed[events],
+        "label": block.label[events],
+        "values": columns.values(block, events, issued.codes[issued.part[events]]),
+    }
+
+
+def examples_of(rows: Rows, method: int, names: list[str], columns: Columns, setup: Setup) -> list[Example]:
+    """Return rows with the sets of a watched method, and their values in the columns of these names."""
+    shown = [columns.names.index(name) for name in names if name in columns.names]
+    found = []
+    for row, (top, output, label) in enumerate(
+        zip(*(rows[x].tolist() for x in ("top", "output", "label")), strict=True)
+    ):
+        if setup.classify:
+            output = {"class": setup.classes[top], "probability": output} if output == output else np.nan
+            label = (
+                setup.classes[int(label)] if label >= 0 else "(none of the classes)" if label < 0 else label
+            )
+        found.append(
+            {
+                "id": str(rows["id"][row]) or None,
+                "time": prose.iso(float(rows["time"][row])),
+                "row": int(rows["position"][row]),
+                "output": output if output == output else None,
+                "set": _set(rows["sets"][row, method], setup),
+                "label": label if label == label else None,
+                "columns": {columns.names[j]: columns.shown(j, rows["values"][row, j]) for j in shown},
+            }
+        )
+    return found
+
+
+def _set(cells: Floats, setup: Setup) -> list[Any] | None:
+    if np.isnan(cells).any():
+        return None
+    if setup.classify:
+        return [setup.classes[k] for k in members(np.array([cells]), 0)[0][:_CLASSES]]
+    return [bound if np.isfinite(bound) else None for bound in cells.tolist()]
+
+
+class Examples(Observer):
+    """Fills in the `examples` of every incident whose own observer has given none. It always runs."""
+
+    name = "examples"
+    state = {name: name for name in ("misses", "predictions", "lost", "filled", "judged", "latest_part")}
+
+    def __init__(self, setup: Setup, options: Any) -> None:
+        super().__init__(setup, options)
+        self._columns = Columns(setup)
+        self.filled: dict[str, Any] = {}
+        """For each open incident that is filled here, the `where` that its examples were chosen for."""
+        self.judged = self.latest_part = 0
+        """The id of the newest incident that has been considered."""
+        self._clear()
+
+    @classmethod
+    def uses_features(cls, options: Any) -> bool:
+        return True
+
+    def _clear(self) -> None:
+        self.misses = Reservoir(_DENSE, self.setup.seed)
+        self.predictions: Rows = {}
+        self.lost: list[Example] = []
+        """The latest rows that were set aside."""
+
+    @hookimpl
+    def observe(self, issued: Issued) -> None:
+        if not self.setup.monitor.config.examples:
+            return self._clear()
+        self.latest_part = int(issued.part[-1])
+        missed = issued.missed[:, self.setup.monitor.served(self.latest_part)] | issued.missed[:, BASELINE]
+        if len(made := np.flatnonzero(~issued.block.is_label)[-_PREDICTIONS:]):
+            rows = rows_of(issued, made, self._columns)
+            self.predictions = {
+                name: read_only(np.concatenate([self.predictions.get(name, new[:0]), new])[-_PREDICTIONS:])
+                for name, new in rows.items()
+            }
+        events = np.flatnonzero(missed & (issued.weight > 0))
+        for _ in self.misses.offer(events, lambda some: rows_of(issued, some, self._columns)):
+            pass
+        return self._fill(renew=False)
+
+    @hookimpl
+    def set_aside(self, rows: SetAside) -> None:
+        if self.setup.monitor.config.examples:
+            places = np.arange(len(rows.reason))[: -MOST - 1 : -1]
+            blank = dict.fromkeys(("row", "output", "set", "label"))
+            new = [
+                {"id": id, "time": prose.iso(float(np.fmin(rows.time[place], rows.clock)))}
+                | blank
+                | {"columns": {"reason": rows.reason[place]}}
+                for place, id in zip(places, rows.ids(places), strict=True)
+            ]
+            self.lost = [*new, *self.lost][:MOST]
+
+    @hookimpl
+    def review(self, facts: Review) -> None:
+        self._fill(renew=True) if self.setup.monitor.config.examples else self._clear()
+
+    def _fill(self, renew: bool) -> None:
+        """Choose examples for the incidents that are new or have just closed. If `renew`, for the open ones too."""
+        incidents, filled = self.setup.incidents, {}
+        for incident in incidents.listed:
+            key, is_new = str(incident["id"]), incident["id"] > self.judged
+            if key in self.filled or (not incident["examples"] and (is_new or incident["holders"])):
+                incident = incidents.standing(incident)
+                same = self.filled.get(key) == incident["where"]
+                if renew or not same or not incident["holders"]:
+                    found = self._choose(incident)
+                    known = {(each["id"], each["time"], each["row"]) for each in found}
+                    older = [
+                        x for x in incident["examples"] * same if (x["id"], x["time"], x["row"]) not in known
+                    ]
+                    incidents.revise(incident["id"], examples=[*found, *older][:MOST])
+                if incident["holders"]:
+                    filled[key] = incident["where"]
+            self.judged = max(self.judged, incident["id"])
+        self.filled = filled
+
+    def _choose(self, incident: dict[str, Any]) -> list[Example]:
+        """Return the newest rows of an incident's time and place."""
+        kind, where = incident["kind"], incident["where"]
+        if kind == "blind" and "set aside" in incident["what"]:
+            return self.lost
+        method = BASELINE if kind == "degraded" else self.setup.monitor.served(self.latest_part)
+        if not (rows := self.misses.rows() if kind in _OF_MISSES else self.predictions):
+            return []
+        wanted = self._columns.matches(rows["values"], where) & (
+            rows["missed"][:, method] | (kind not in _OF_MISSES)
+        )
+        if incident["since"]:
+            wanted &= ~(rows["time"] < datetime.fromisoformat(incident["since"]).timestamp() - 1e-3)
+        elif incident["since_row"] and not self.setup.grouped:
+            wanted &= rows["position"] >= incident["since_row"]
+        if not incident["holders"] and incident["closed"]:
+            wanted &= ~(rows["time"] > datetime.fromisoformat(incident["closed"]).timestamp())
+        places = np.flatnonzero(wanted)
+        places = places[np.argsort(moments(rows)[0][places], kind="stable")][: -MOST - 1 : -1]
+        names = [self._columns.names[j] for j in (GROUP, VERSION) if not np.isnan(rows["values"][:, j]).all()]
+        names = [*(each["column"] for each in where), *names]
+        return examples_of(taken(rows, places), method, names, self._columns, self.setup)

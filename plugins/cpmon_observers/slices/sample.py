@@ -1,0 +1,68 @@
+"""The sampled labels of one watched method, in the order of their predictions, and cut into stretches of time.
+
+A *stratum* is a day, a batch, or at a high rate a few hundred rows. Within it, a slice is compared with the others.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cpmon.plugin import Array, Floats, Ints, kernel
+from cpmon_observers.reservoir import Rows, moments
+from cpmon_observers.timeline import DAY
+
+NOT_JUDGED = -1
+_FEWEST, _MOST = 20, 256
+"""How many rows a stratum has, unless they share a timestamp."""
+
+
+class Sample(NamedTuple):
+    places: Ints
+    """Where the reservoir has each row."""
+    values: Array
+    """The table of `Columns`."""
+    missed: Floats
+    time: Floats
+    position: Ints
+    moment: Floats
+    """The time or else the position, which never falls."""
+    dated: bool
+    stratum: Ints
+    weight: Floats
+    """How many labels each row stands for."""
+
+    def place_of(self, mark: list[float]) -> int:
+        """Return the first row at or after a time and position."""
+        moment = mark[0] if self.dated else mark[1]
+        return int(np.searchsorted(self.moment, moment if moment == moment else 0.0))
+
+    def mark_of(self, place: int) -> list[float]:
+        return [float(self.moment[place] if self.dated else self.time[place]), int(self.position[place])]
+
+    def first_of(self, place: int) -> int:
+        """Return the first row of this one's batch."""
+        return int(np.searchsorted(self.moment, self.moment[place]))
+
+
+def sample_of(rows: Rows, method: int) -> Sample | None:
+    when, dated = moments(rows)
+    places = np.flatnonzero(rows["missed"][:, method] != NOT_JUDGED)
+    if not len(places) or rows["position"][places].max() < 0:
+        return None
+    places = places[np.argsort(when[places], kind="stable")]
+    values = rows["values"].take(places, 0)
+    missed, weight = rows["missed"][places, method].astype(np.float64), 1 / rows["chance"][places]
+    order = rows["time"][places], rows["position"][places], when[places], dated
+    return Sample(places, values, missed, *order, _strata(when[places], DAY if dated else np.inf), weight)
+
+
+@kernel
+def _strata(moment: Floats, longest: float) -> Ints:
+    strata, first = np.zeros(len(moment), np.int64), 0
+    for i in range(1, len(moment)):
+        # Calibration rows come before all time, and are taken in their own order.
+        may_end = moment[i] != moment[i - 1] or moment[i] < 0
+        full = i - first >= _MOST or moment[i] - moment[first] >= 0.9 * longest
+        ends = may_end and ((full and i - first >= _FEWEST) or moment[i] >= 0 > moment[i - 1])
+        strata[i], first = strata[i - 1] + ends, i if ends else first
+    return strata

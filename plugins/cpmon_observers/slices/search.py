@@ -1,0 +1,220 @@
+"""Finds the slice whose misses have risen the most, and describes it as simply as the labels allow."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cpmon.plugin import Array, Bools, Floats
+from cpmon_observers.columns import FEATURES, NULL, SEGMENT, VERSION, Columns, Where
+from cpmon_observers.slices import scanning
+from cpmon_observers.slices.sample import Sample
+from cpmon_observers.slices.scanning import ABOVE, FIRST, IS, NULLS, UP_TO, Outcomes
+from cpmon_observers.slices.weighing import Weighed, gains, weigh
+
+PROOF = 9.0
+"""The evidence, in nats, that a slice needs after it has paid for the search."""
+_PROMISING, _BEAM = 3.0, 4
+"""A second condition is sought for so many of the single ones that have at least this score."""
+_SHORTEST, _GROWTH = 32, 1.5
+"""The windows hold at least so many of the latest rows, and each so many times those of the one before."""
+_MOST_VALUES = 10
+
+
+class Condition(NamedTuple):
+    column: int
+    test: int
+    bin: int
+
+
+class Finding(NamedTuple):
+    where: Where
+    inside: Bools
+    start: int
+    weighed: Weighed
+    of_parts: bool
+    """Whether it is just some groups or versions."""
+
+
+class Search:
+    """One look at a sample. No slice starts before the row `earliest`."""
+
+    def __init__(self, sample: Sample, columns: Columns, alpha: float, earliest: int) -> None:
+        self._sample, self._columns, self._alpha = sample, columns, alpha
+        self._earliest = max(earliest, int(np.count_nonzero(sample.position < 0)), 1)
+        self._table = table = scanning.binned(sample.values, columns.categorical())
+        # Half of the stake is on the columns that the user has named, and half on the features.
+        named = np.arange(len(table.sizes)) < FEATURES
+        rivals = np.where(named, np.count_nonzero(table.sizes[named] > FIRST + 1), len(named) - FEATURES)
+        tests = np.where(table.categorical, table.sizes - FIRST, len(scanning.RANKS))
+        self._costs = np.log(np.maximum(2 * rivals * tests, 2))
+        self.others = np.ones(len(sample.missed), np.bool_)
+        """The rows that belong to no finding so far."""
+
+    def next(self) -> Finding | None:
+        """Return the strongest slice among the `others`, if it is proven, and take its rows out of them."""
+        if not (starts := self._starts()):
+            return None
+        net, conditions, start = self._best(starts)
+        if net < PROOF / 2:
+            return None
+        # The start and the description are each found best when the other is known.
+        start = self._dated(conditions, start)
+        net, conditions, start = max((net, conditions, start), self._best([start]))
+        where = self._described(conditions, start)
+        if net < PROOF / 2 or where is None:
+            return None
+        inside, before = self._rows_of(where)
+        start = self._best_start(inside, before, start)
+        bins = [self._table.bins[each.column] for each in conditions]
+        weighed = weigh(self._sample, inside, before, self.others, start, self._alpha, bins)
+        extra = sum(len(each.get("values", [0])) - 1 for each in where)
+        cost = sum(self._costs[each.column] for each in conditions) + extra
+        if weighed.evidence - cost < PROOF:
+            return None
+        self.others = self.others & ~inside
+        return Finding(where, inside, start, weighed, all(each.column < SEGMENT for each in conditions))
+
+    def _starts(self) -> list[int]:
+        """Return where the nested windows begin, the shortest first."""
+        rows, size, found = len(self.others), float(_SHORTEST), {self._earliest}
+        while size < rows - self._earliest:
+            found.add(self._sample.first_of(rows - int(size)))
+            size *= _GROWTH
+        return sorted((each for each in found if self._earliest <= each < rows), reverse=True)
+
+    def _best(self, starts: list[int]) -> tuple[float, list[Condition], int]:
+        """Return the score that is left after paying for the conditions, those conditions, and their start."""
+        sample, others, costs = self._sample, self.others, self._costs
+        window = np.repeat(np.arange(len(starts), -1, -1), np.diff([0, *starts[::-1], len(others)]))
+        labels = np.bincount(sample.stratum, others)
+        rates = np.bincount(sample.stratum, sample.missed * others) / np.maximum(labels, 1)
+        sizes = np.cumsum(np.bincount(window, others, len(starts) + 1))
+        outcomes = Outcomes(sample.missed, rates[sample.stratum], window.astype(np.uint8), sizes, self._alpha)
+
+        def scanned(given: Condition | None) -> tuple[Array, Floats]:
+            rows = np.flatnonzero(others if given is None else others & self._with_past(given))
+            best = scanning.best_conditions(self._table, outcomes, rows, given is None)
+            usable = (best["bin"] != NULLS) | (np.arange(len(best)) >= FEATURES)
+            usable[VERSION] &= given is None
+            return best, np.where(usable, best["score"] - costs, -np.inf)
+
+        def pick(best: Array, column: Any) -> tuple[Condition, int]:
+            _, test, bin, place = best[column].item()
+            return Condition(int(column), test, bin), starts[place]
+
+        singles, nets = scanned(None)
+        first, start = pick(singles, nets.argmax())
+        found = [(float(nets.max()), [first], start)]
+        for column in np.argsort(-nets, kind="stable")[:_BEAM]:
+            given = pick(singles, column)[0]
+            # Once a second condition is known, the first can be chosen better.
+            for _ in range(2 if singles["score"][column] >= _PROMISING and nets[column] > -np.inf else 0):
+                pairs, gained = scanned(given)
+                other, start = pick(pairs, gained.argmax())
+                found.append((float(gained.max() - costs[given.column]), sorted([given, other]), start))
+                if found[-1][0] < 0:
+                    break
+                given = other
+        return max(found, key=lambda each: each[0])
+
+    def _meets(self, condition: Condition) -> Bools:
+        bins, bin = self._table.bins[condition.column], condition.bin
+        if condition.test == IS:
+            return np.asarray(bins == bin)
+        return np.asarray(bins > bin if condition.test == ABOVE else (bins <= bin) & (bins >= FIRST))
+
+    def _with_past(self, condition: Condition) -> Bools:
+        """A version's past is that of the versions before it."""
+        meets = self._meets(condition)
+        if condition.column == VERSION:
+            meets[: meets.argmax()] = True
+        return meets
+
+    def _rows_of(self, where: Where) -> tuple[Bools, Bools]:
+        """Return the rows of a slice, and the rows that stand for it before it fails."""
+        columns, values = self._columns, self._sample.values
+        inside = columns.matches(values, where)
+        wider = [each for each in where if each["column"] != columns.names[VERSION]]
+        return inside, columns.matches(values, wider) if len(wider) < len(where) else inside
+
+    def _dated(self, conditions: list[Condition], start: int) -> int:
+        inside = np.logical_and.reduce([self._meets(each) for each in conditions])
+        before = np.logical_and.reduce([self._with_past(each) for each in conditions])
+        return self._best_start(inside, before, start)
+
+    def _best_start(self, inside: Bools, before: Bools, start: int) -> int:
+        """Return the row from which the slice's labels speak most for its failure."""
+        for _ in range(2):
+            gain = self._gains(inside, before, start) * (inside & self.others)
+            from_here = np.cumsum(gain[self._earliest :][::-1])
+            start = max(self._sample.first_of(len(gain) - 1 - int(from_here.argmax())), self._earliest)
+        return start
+
+    def _gains(self, inside: Bools, before: Bools, start: int) -> Floats:
+        weighed = weigh(self._sample, inside, before, self.others, start, self._alpha)
+        return gains(self._sample.missed, weighed.usual, weighed.misses / max(weighed.labels, 1))
+
+    def _described(self, conditions: list[Condition], start: int) -> Where | None:
+        """Put conditions in the user's terms. Returns None if a category's name is no longer known."""
+        meets, found = [self._meets(each) for each in conditions], dict[int, dict[str, Any]]()
+        inside = np.logical_and.reduce(meets)
+        gain = self._gains(inside, np.logical_and.reduce([*map(self._with_past, conditions)]), start)
+        for place, (column, test, bin) in enumerate(conditions):
+            among = self.others & (meets[1 - place] if len(meets) == 2 else True)
+            entry = found.setdefault(column, {"column": self._columns.names[column]})
+            if test != IS:
+                among[:start] = False
+                cut = self._cut(conditions[place], among, gain)
+                key, tighter = ("up_to", min) if test == UP_TO else ("above", max)
+                entry[key] = tighter(cut, entry.get(key, cut))
+            elif None in (
+                names := [NULL] if bin == NULLS else self._names(conditions[place], among, start, gain)
+            ):
+                return None
+            else:
+                entry["values"] = names
+        return [*found.values()]
+
+    def _cut(self, condition: Condition, among: Bools, gain: Floats) -> float:
+        """Return the roundest number near the bin's edge that fits the labels about as well as any."""
+        column, test, bin = condition
+        edges, values = self._table.edges[column], self._sample.values[:, column]
+        edge = edges[bin - FIRST]
+        low, high = edges[edges < edge].max(initial=-np.inf), edges[edges > edge].min()
+        near = among & (values > low) & (values <= high)
+        levels, which = np.unique(np.append(values[near], edge), return_inverse=True)
+        fit = np.cumsum(np.bincount(which, np.append(gain[near], 0))) * (1 if test == UP_TO else -1)
+        good = np.flatnonzero(fit >= fit.max() - 1)
+        beyond = values[among & (values > levels[good[-1]])]
+        return roundest(float(levels[good[0]]), float(beyond.min() if len(beyond) else levels[good[-1]]))
+
+    def _names(self, condition: Condition, among: Bools, start: int, gain: Floats) -> list[str | None]:
+        """Return a category, and the others of its column whose misses have risen alike."""
+        column, sample = condition.column, self._sample
+        bins, recent = self._table.bins[column], among & (np.arange(len(among)) >= start)
+        fit = np.bincount(bins[recent], gain[recent], self._table.sizes[column])
+        chosen, share = [condition.bin], np.bincount(bins[start:], minlength=len(fit)) / (len(bins) - start)
+        for bin in np.argsort(-fit, kind="stable")[:_MOST_VALUES].tolist():
+            if bin >= FIRST and bin != condition.bin and fit[bin] > self._costs[column]:
+                inside = among & (bins == bin)
+                risen = weigh(sample, inside, inside, self.others, start, self._alpha).evidence
+                if risen > self._costs[column] and share[[*chosen, bin]].sum() <= scanning.WIDEST:
+                    chosen.append(bin)
+        return [self._columns.text(column, sample.values[(bins == bin).argmax(), column]) for bin in chosen]
+
+
+def roundest(low: float, high: float) -> float:
+    """Return the number with the fewest digits that is at least `low` and below `high`, as 32-bit floats.
+
+    >>> roundest(63.2, 66.9), roundest(3, 4), roundest(-0.4, 7), roundest(0.1, 0.1), roundest(1234.5, 1301)
+    (65.0, 3.0, 0.0, 0.1, 1300.0)
+    """
+    size = math.floor(math.log10(max(abs(low), abs(high), 1e-30))) + 1
+    for digits in range(-size, 8 - size):
+        for parts in 1, 2:
+            step = 10.0**-digits / parts
+            for near in round((low + high) / 2 / step), math.ceil(low / step), round(low / step):
+                if np.float32(low) <= np.float32(number := round(near * step, digits + 1)) < np.float32(high):
+                    return number + 0.0
+    return float(str(np.float32(low)))
