@@ -15,7 +15,8 @@ from cpmon.plugin.screens import Screen
 HOOKS = ("weight", "level_update", "threshold_correction")
 FIXED_SCORES = {False: "absolute", True: "lac"}
 """The score that is used unless another is chosen, for regression and for classes."""
-DEFAULT_OBSERVERS = ("alarms", "blind", "data", "estimate", "performance", "recent", "slices", "examples")
+DEFAULT_OBSERVERS = ("slices", "alarms", "blind", "data", "estimate", "performance", "recent", "examples")
+"""In the order in which they are called. Those of the user come before the last, which completes every incident."""
 
 Kind = TypeVar("Kind", bound=Plugin, covariant=True)
 
@@ -75,7 +76,7 @@ class Recipe:
         self.fixed = chosen if chosen.plugin.pure else self._score(fixed)
         detectors = dict.fromkeys(config.detector) if self.policy or config.detect else ()
         self.detectors = [self._spec(catalogue.find(name, "detector", Detector)) for name in detectors]
-        names = dict.fromkeys((*DEFAULT_OBSERVERS, *config.observers))
+        names = dict.fromkeys((*DEFAULT_OBSERVERS[:-1], *config.observers, DEFAULT_OBSERVERS[-1]))
         observers = [self._spec(catalogue.find(name, "observer", Observer)) for name in names]
         self.observers = [spec for spec in observers if spec.plugin.every_alpha or alpha == config.alpha[0]]
         self._check_options()

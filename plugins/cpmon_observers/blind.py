@@ -18,6 +18,7 @@ from cpmon.plugin import (
     hookimpl,
     prose,
 )
+from cpmon_observers import examples
 from cpmon_observers.losses import Losses
 from cpmon_observers.silences import ALL, GONE_DAYS, Silences
 from cpmon_observers.timeline import DAY
@@ -36,13 +37,15 @@ class Blind(Observer):
 
     name = "blind"
     state = {"silences": "silences", "losses": "losses", "reasons": "reasons", "case": "case"}
-    state |= {"lost_groups": "lost_groups"}
+    state |= {"lost_groups": "lost_groups", "examples": "examples"}
 
     def __init__(self, setup: Setup, options: Any) -> None:
         super().__init__(setup, options)
         self.silences, self.losses = Silences(), Losses()
         self.reasons: dict[str, int] = {}
         """Why rows have been set aside, since their share was last low."""
+        self.examples: list[examples.Example] = []
+        """The latest of those rows."""
         self.lost_groups: dict[str, list[float]] = {}
         """For each group whose latest predictions were all set aside: their number, and their first and last time."""
         self.case: dict[str, Any] = {"incident": None, "unmatched": 0, "labels": 0, "strangers": 0}
@@ -77,7 +80,9 @@ class Blind(Observer):
         reasons = np.array(rows.reason, object)
         counted = np.flatnonzero(~np.isin(reasons, _HARMLESS))
         if not self.losses.any():
-            self.reasons = {}
+            self.reasons, self.examples = {}, []
+        if self.setup.monitor.config.examples:
+            self.examples = [*examples.set_aside(rows, counted), *self.examples][: examples.MOST]
         self.reasons = dict(Counter(self.reasons) + Counter(reasons[counted].tolist()))
         times = np.where(np.isnan(rows.time), rows.clock, rows.time)[counted]
         self.setup.incidents.advance(float(times[-1]) if len(times) and not rows.behind[-1, 0] else math.nan)
@@ -96,6 +101,7 @@ class Blind(Observer):
     @hookimpl
     def review(self, facts: Review) -> None:
         self.losses.review()
+        self.examples *= self.setup.monitor.config.examples
         gone = self.setup.incidents.now - GONE_DAYS * DAY
         self.lost_groups = {group: run for group, run in self.lost_groups.items() if not run[2] < gone}
         case, labels = self.case, self.silences.labels()
@@ -123,7 +129,8 @@ class Blind(Observer):
                 incidents.close(id, time)
             self.case["incident"] = None
         elif not id or revise:
-            details = self._set_aside() or self._set_aside_in_groups() or self._stopped()
+            details = self._set_aside() or self._set_aside_in_groups() 
+            details = details | {"examples": self.examples} if details else self._stopped() | {"examples": []}
             if id:
                 incidents.revise(id, **details)
             else:

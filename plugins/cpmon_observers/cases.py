@@ -73,11 +73,12 @@ class Cases(Stateful):
         return not explained and standing_of(timelines, home, served).labels > 0
 
     def _explaining(self, episode: Episode) -> int | None:
-        """Return an open `slice` incident that accounts for an episode. None does for one of several versions."""
-        if episode["rest_holds"] and not self._episodes.pools(episode["home"]):
-            return None
+        """Return an open `slice` incident that accounts for an episode. It names the version, if just one of several fails."""
         parts = self._timelines.parts_at(episode["home"])
+        of_version = episode["rest_holds"] and not self._episodes.pools(episode["home"])
         for each in (x for x in self._incidents.listed if x["explains"] and x["holders"]):
+            if of_version and not any(x.get("values") == episode["names"] for x in each["where"]):
+                continue
             if parts is None or each["parts"] is None or not set(parts).isdisjoint(each["parts"]):
                 return int(each["id"])
         return None

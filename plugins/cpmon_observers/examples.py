@@ -83,18 +83,32 @@ def _set(cells: Floats, setup: Setup) -> list[Any] | None:
     return [bound if np.isfinite(bound) else None for bound in cells.tolist()]
 
 
+def set_aside(rows: SetAside, places: Ints) -> list[Example]:
+    """Return the last of these rows, the newest first. All that is known of them is why they were set aside."""
+    places, blank = places[: -MOST - 1 : -1], dict.fromkeys(("row", "output", "set", "label"))
+    times = np.where(np.isnan(rows.time), rows.clock, rows.time)
+    return [
+        {"id": id, "time": prose.iso(float(times[place])), **blank, "columns": {"reason": rows.reason[place]}}
+        for place, id in zip(places.tolist(), rows.ids(places), strict=True)
+    ]
+
+
+def _identity(example: Example) -> tuple[Any, ...]:
+    return example["id"], example["time"], example["row"]
+
+
 class Examples(Observer):
     """Fills in the `examples` of every incident whose own observer has given none. It always runs."""
 
     name = "examples"
-    state = {name: name for name in ("misses", "predictions", "lost", "filled", "judged", "latest_part")}
+    state = {name: name for name in ("misses", "predictions", "filled", "newest", "latest_part")}
 
     def __init__(self, setup: Setup, options: Any) -> None:
         super().__init__(setup, options)
         self._columns = Columns(setup)
         self.filled: dict[str, Any] = {}
-        """For each open incident that is filled here, the `where` that its examples were chosen for."""
-        self.judged = self.latest_part = 0
+        """For each open incident that is filled here, the `first` of its examples and `where` they were chosen."""
+        self.newest = self.latest_part = 0
         """The id of the newest incident that has been considered."""
         self._clear()
 
@@ -105,8 +119,6 @@ class Examples(Observer):
     def _clear(self) -> None:
         self.misses = Reservoir(_DENSE, self.setup.seed)
         self.predictions: Rows = {}
-        self.lost: list[Example] = []
-        """The latest rows that were set aside."""
 
     @hookimpl
     def observe(self, issued: Issued) -> None:
@@ -126,47 +138,34 @@ class Examples(Observer):
         return self._fill(renew=False)
 
     @hookimpl
-    def set_aside(self, rows: SetAside) -> None:
-        if self.setup.monitor.config.examples:
-            places = np.arange(len(rows.reason))[: -MOST - 1 : -1]
-            blank = dict.fromkeys(("row", "output", "set", "label"))
-            new = [
-                {"id": id, "time": prose.iso(float(np.fmin(rows.time[place], rows.clock)))}
-                | blank
-                | {"columns": {"reason": rows.reason[place]}}
-                for place, id in zip(places, rows.ids(places), strict=True)
-            ]
-            self.lost = [*new, *self.lost][:MOST]
-
-    @hookimpl
     def review(self, facts: Review) -> None:
         self._fill(renew=True) if self.setup.monitor.config.examples else self._clear()
 
     def _fill(self, renew: bool) -> None:
         """Choose examples for the incidents that are new or have just closed. If `renew`, for the open ones too."""
         incidents, filled = self.setup.incidents, {}
-        for incident in incidents.listed:
-            key, is_new = str(incident["id"]), incident["id"] > self.judged
-            if key in self.filled or (not incident["examples"] and (is_new or incident["holders"])):
-                incident = incidents.standing(incident)
-                same = self.filled.get(key) == incident["where"]
-                if renew or not same or not incident["holders"]:
-                    found = self._choose(incident)
-                    known = {(each["id"], each["time"], each["row"]) for each in found}
-                    older = [
-                        x for x in incident["examples"] * same if (x["id"], x["time"], x["row"]) not in known
-                    ]
-                    incidents.revise(incident["id"], examples=[*found, *older][:MOST])
-                if incident["holders"]:
-                    filled[key] = incident["where"]
-            self.judged = max(self.judged, incident["id"])
-        self.filled = filled
+        for incident in map(incidents.standing, self._considered()):
+            id, where, present = incident["id"], incident["where"], incident["examples"]
+            before = self.filled.get(str(id), {})
+            if present and present[0] != before.get("first"):
+                continue
+            same = before.get("where") == where
+            if renew or not (same and incident["holders"]):
+                found = self._choose(incident)
+                known = {_identity(each) for each in found}
+                present = [*found, *(each for each in present * same if _identity(each) not in known)][:MOST]
+                incidents.revise(id, examples=present)
+            if incident["holders"]:
+                filled[str(id)] = {"where": where, "first": next(iter(present), None)}
+        self.filled, self.newest = filled, incidents.listed[-1]["id"] if incidents.listed else 0
+
+    def _considered(self) -> list[dict[str, Any]]:
+        listed = self.setup.incidents.listed
+        return [x for x in listed if x["holders"] or x["id"] > self.newest or str(x["id"]) in self.filled]
 
     def _choose(self, incident: dict[str, Any]) -> list[Example]:
         """Return the newest rows of an incident's time and place."""
         kind, where = incident["kind"], incident["where"]
-        if kind == "blind" and "set aside" in incident["what"]:
-            return self.lost
         method = BASELINE if kind == "degraded" else self.setup.monitor.served(self.latest_part)
         if not (rows := self.misses.rows() if kind in _OF_MISSES else self.predictions):
             return []

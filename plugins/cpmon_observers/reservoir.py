@@ -84,7 +84,7 @@ class Reservoir(Stateful):
             order = np.argsort(when, kind="stable")
             ages = np.cumsum(1 / rows["chance"][order][::-1], dtype=np.float64)[::-1]
             # A batch may be sorted, so all its rows are as old as its first.
-            begins = np.flatnonzero(np.diff(when[order], prepend=np.nan) != 0)
+            begins = np.flatnonzero(np.r_[True, when[order][1:] != when[order][:-1]])
             age = np.empty(len(when))
             age[order] = np.repeat(ages[begins], np.diff(begins, append=len(when)))
             chance = np.minimum(rows["chance"], self._share * (self._dense / self._share / age) ** _DECAY)

@@ -11,16 +11,23 @@ RANKS = np.r_[0.005, 0.01, 0.02, np.linspace(0.04, 0.96, 25), 0.98, 0.99, 0.995]
 """Where a number is cut."""
 NULLS, RARE, FIRST = range(3)
 """The bins of a column: null, the categories with too few rows to tell, and from `FIRST` on its values."""
-IS, UP_TO, ABOVE = range(3)
+LAST = FIRST + len(RANKS)
+"""The last bin of a number."""
 WIDEST = 0.6
 """A slice has at most this share of the rows."""
-_SLACK = 1.3
+SLACK = 1.3
 """A slice's odds of a miss may always grow by this factor, as they do when the mix of its rows changes."""
 _FEWEST, _CUT_ROWS, _EDGES = 8, 1024, 32
 _NEW = 20
 """A slice is new if it used to have less than its present share over this."""
 
-BEST = np.dtype([("score", "f8"), ("test", "i8"), ("bin", "i8"), ("window", "i8")])
+_BANDS, BAND_COST = (1, 2, 3, 5, 8), 1.5
+"""A number's range with two ends spans so many bins, and pays so many nats more than one with a single end."""
+
+BEST = np.dtype([("score", "f8"), ("low", "i8"), ("high", "i8"), ("window", "i8")])
+"""A condition holds on the bins from `low` to `high`."""
+STRICT, LENIENT = range(2)
+"""A lenient score allows no `SLACK`. It shows where a second condition may find something."""
 
 
 class Binned(NamedTuple):
@@ -47,7 +54,7 @@ def binned(values: Array, categorical: Bools) -> Binned:
     ordered = np.sort(values[:: -(-len(values) // _CUT_ROWS)].T, axis=1)
     places = (np.count_nonzero(~np.isnan(ordered), axis=1)[:, None] * RANKS).astype(np.int64)
     edges = np.full((len(ordered), _EDGES), np.inf, np.float32)
-    edges[:, : len(RANKS)] = np.take_along_axis(ordered, places, axis=1)
+    edges[:, : len(RANKS)] = np.fmin(np.take_along_axis(ordered, places, axis=1), np.inf)
     return Binned(*_bin(values, edges, categorical), edges, categorical)
 
 
@@ -105,9 +112,9 @@ def usual_rate(past_rate: float, others_now: float, others_then: float, alpha: f
 
 
 @scan
-def rise(labels: float, misses: float, past_labels: float, usual: float) -> float:
+def rise(labels: float, misses: float, past_labels: float, tolerated: float) -> float:
     """Return the log likelihood ratio that a miss rate is above the one that so many past labels have shown."""
-    rate, tolerated = misses / labels, with_odds(usual, _SLACK)
+    rate = misses / labels
     # Within two standard errors there is nothing to find, and logarithms take time.
     if rate <= tolerated or labels * (rate - tolerated) ** 2 < 4 * tolerated * (1 - tolerated):
         return 0.0
@@ -120,59 +127,70 @@ def is_new(labels: float, past_labels: float, rows: float, past_rows: float) -> 
     return past_labels * _NEW < labels / rows * past_rows
 
 
-@scan
-def _score(counts: Floats, window: int, whole: Floats, outcomes: Outcomes, alone: bool) -> float:
-    """`counts` has the labels, misses and expected misses in each window. `whole` has those of all rows scanned."""
-    last, labels = len(outcomes.rows) - 1, counts[window, 0]
-    if counts[window, 1] < _FEWEST / 2 or labels > WIDEST * outcomes.rows[window]:
-        return 0.0
-    past, rows = counts[last, 0] - labels, outcomes.rows[window]
-    misses, expected = counts[last, 1] - counts[window, 1], counts[last, 2] - counts[window, 2]
-    if alone and is_new(labels, past, rows, outcomes.rows[last] - rows):
-        past = labels / rows * (outcomes.rows[last] - rows)
-        misses = expected = past * (whole[last, 1] - whole[window, 1]) / (outcomes.rows[last] - rows)
-    if past < 1:
-        return 0.0
-    usual = usual_rate(misses / past, counts[window, 2] / labels, expected / past, outcomes.alpha)
-    return rise(labels, counts[window, 1], past, usual)
+@kernel
+def _consider(
+    best: Array, sums: Floats, low: int, high: int, cost: float, outcomes: Outcomes, alone: bool
+) -> None:
+    """Score a condition in each window. `sums[k]` has the labels, misses and expected misses below bin k."""
+    last, alpha, everything = len(outcomes.rows) - 1, outcomes.alpha, len(sums) - 1
+    for window in range(last):
+        labels, misses = (
+            sums[high + 1, window, 0] - sums[low, window, 0],
+            sums[high + 1, window, 1] - sums[low, window, 1],
+        )
+        rows, surplus = outcomes.rows[window], misses - alpha * labels
+        if surplus < 3 or surplus**2 < 4 * alpha * (1 - alpha) * labels or labels > WIDEST * rows:
+            continue
+        expected, past_rows = sums[high + 1, window, 2] - sums[low, window, 2], outcomes.rows[last] - rows
+        past = sums[high + 1, last, 0] - sums[low, last, 0] - labels
+        past_misses = sums[high + 1, last, 1] - sums[low, last, 1] - misses
+        past_expected = sums[high + 1, last, 2] - sums[low, last, 2] - expected
+        if alone and is_new(labels, past, rows, past_rows):
+            past = labels / rows * past_rows
+            past_misses = past_expected = (
+                labels / rows * (sums[everything, last, 1] - sums[everything, window, 1])
+            )
+        if past >= 1:
+            usual = usual_rate(past_misses / past, expected / labels, past_expected / past, alpha)
+            for kind in STRICT, LENIENT:
+                score = (
+                    rise(labels, misses, past, with_odds(usual, SLACK) if kind == STRICT else usual) - cost
+                )
+                if score > best[kind]["score"]:
+                    best[kind]["score"], best[kind]["window"] = score, window
+                    best[kind]["low"], best[kind]["high"] = low, high
 
 
 @kernel
 def best_conditions(table: Binned, outcomes: Outcomes, rows: Ints, alone: bool) -> Array:
-    """Return the best condition on each column among these rows. `alone` says that no other has picked them."""
-    windows, best = len(outcomes.rows), np.zeros(len(table.sizes), BEST)
-    whole, known, side = np.zeros((windows, 3)), np.zeros((windows, 3)), np.zeros((windows, 3))
-    counts = np.empty((table.sizes.max(), windows, 3))
+    """Return each column's best conditions among these rows. `alone` says that no other has picked the rows."""
+    windows, best = len(outcomes.rows), np.zeros((len(table.sizes), 2), BEST)
+    room, filled = np.empty((table.sizes.max() + 1, windows, 3)), np.empty(LAST + 1, np.int64)
     for j in np.flatnonzero(table.sizes > FIRST):
-        size, bins = table.sizes[j], table.bins[j]
-        counts[:size], whole[:], known[:] = 0, 0, 0
+        sums, bins, count = room[: table.sizes[j] + 1], table.bins[j], 0
+        sums[:] = 0
         for i in rows:
-            cell = counts[bins[i], outcomes.window[i]]
-            cell[0], cell[1], cell[2] = (
-                cell[0] + 1,
-                cell[1] + outcomes.missed[i],
-                cell[2] + outcomes.expected[i],
-            )
-        for bin in range(size):
-            for window in range(windows):
-                for k in range(3):
-                    counts[bin, window, k] += counts[bin, window - 1, k] if window else 0.0
-                    whole[window, k] += counts[bin, window, k]
-                    known[window, k] += counts[bin, window, k] * (bin >= FIRST)
-
-        below = np.zeros((windows, 3))
-        for bin in range(size):
-            if bin == RARE or not counts[bin, windows - 1, 0]:
-                continue
-            for test in range(1 if table.categorical[j] or bin == NULLS else 3):
+            bin, window = bins[i] + 1, outcomes.window[i]
+            sums[bin, window, 0] += 1
+            sums[bin, window, 1] += outcomes.missed[i]
+            sums[bin, window, 2] += outcomes.expected[i]
+        for bin in range(1, len(sums)):
+            for k in range(3):
+                total = 0.0
                 for window in range(windows):
-                    for k in range(3):
-                        below[window, k] += counts[bin, window, k] * (test == UP_TO)
-                        ranged = below[window, k] if test == UP_TO else known[window, k] - below[window, k]
-                        side[window, k] = counts[bin, window, k] if test == IS else ranged
-                for window in range(windows - 1 if test != IS or table.categorical[j] or bin == NULLS else 0):
-                    score = _score(side, window, whole, outcomes, alone)
-                    if score > best[j]["score"]:
-                        best[j]["score"], best[j]["test"] = score, test
-                        best[j]["bin"], best[j]["window"] = bin, window
+                    total += sums[bin, window, k]
+                    sums[bin, window, k] = total + sums[bin - 1, window, k]
+
+        for bin in range(len(sums) - 1):
+            if bin == RARE or sums[bin + 1, windows - 1, 0] == sums[bin, windows - 1, 0]:
+                continue
+            if table.categorical[j] or bin == NULLS:
+                _consider(best[j], sums, bin, bin, 0.0, outcomes, alone)
+            elif table.edges[j, bin - FIRST] < np.inf:
+                _consider(best[j], sums, FIRST, bin, 0.0, outcomes, alone)
+                _consider(best[j], sums, bin + 1, LAST, 0.0, outcomes, alone)
+                for width in _BANDS:
+                    if width <= count:
+                        _consider(best[j], sums, filled[count - width] + 1, bin, BAND_COST, outcomes, alone)
+                filled[count], count = bin, count + 1
     return best

@@ -9,7 +9,7 @@ from cpmon.plugin import Array, Bools, Floats
 from cpmon_observers.columns import FEATURES, NULL, SEGMENT, VERSION, Columns, Where
 from cpmon_observers.slices import scanning
 from cpmon_observers.slices.sample import Sample
-from cpmon_observers.slices.scanning import ABOVE, FIRST, IS, NULLS, UP_TO, Outcomes
+from cpmon_observers.slices.scanning import FIRST, LAST, LENIENT, NULLS, STRICT, Outcomes
 from cpmon_observers.slices.weighing import Weighed, gains, weigh
 
 PROOF = 9.0
@@ -23,8 +23,9 @@ _MOST_VALUES = 10
 
 class Condition(NamedTuple):
     column: int
-    test: int
-    bin: int
+    low: int
+    high: int
+    """The first and the last bin on which it holds."""
 
 
 class Finding(NamedTuple):
@@ -68,12 +69,17 @@ class Search:
         start = self._best_start(inside, before, start)
         bins = [self._table.bins[each.column] for each in conditions]
         weighed = weigh(self._sample, inside, before, self.others, start, self._alpha, bins)
-        extra = sum(len(each.get("values", [0])) - 1 for each in where)
-        cost = sum(self._costs[each.column] for each in conditions) + extra
+        cost = sum(map(self._cost, conditions)) + sum(len(each.get("values", [0])) - 1 for each in where)
         if weighed.evidence - cost < PROOF:
             return None
         self.others = self.others & ~inside
         return Finding(where, inside, start, weighed, all(each.column < SEGMENT for each in conditions))
+
+    def _cost(self, condition: Condition) -> float:
+        is_band = (
+            FIRST < condition.low and condition.high < LAST and not self._table.categorical[condition.column]
+        )
+        return float(self._costs[condition.column] + scanning.BAND_COST * is_band)
 
     def _starts(self) -> list[int]:
         """Return where the nested windows begin, the shortest first."""
@@ -92,37 +98,36 @@ class Search:
         sizes = np.cumsum(np.bincount(window, others, len(starts) + 1))
         outcomes = Outcomes(sample.missed, rates[sample.stratum], window.astype(np.uint8), sizes, self._alpha)
 
-        def scanned(given: Condition | None) -> tuple[Array, Floats]:
+        def scanned(given: Condition | None) -> Array:
             rows = np.flatnonzero(others if given is None else others & self._with_past(given))
             best = scanning.best_conditions(self._table, outcomes, rows, given is None)
-            usable = (best["bin"] != NULLS) | (np.arange(len(best)) >= FEATURES)
-            usable[VERSION] &= given is None
-            return best, np.where(usable, best["score"] - costs, -np.inf)
+            best["score"][:FEATURES] *= best["low"][:FEATURES] != NULLS
+            best["score"][[VERSION, given.column] if given else []] = 0
+            best["score"] = np.where(best["score"] > 0, best["score"] - costs[:, None], -np.inf)
+            return best
 
-        def pick(best: Array, column: Any) -> tuple[Condition, int]:
-            _, test, bin, place = best[column].item()
-            return Condition(int(column), test, bin), starts[place]
+        def pick(best: Array) -> tuple[float, Condition, int]:
+            score, low, high, place = best[column := int(best["score"][:, STRICT].argmax()), STRICT].item()
+            return score, Condition(column, low, high), starts[place]
 
-        singles, nets = scanned(None)
-        first, start = pick(singles, nets.argmax())
-        found = [(float(nets.max()), [first], start)]
-        for column in np.argsort(-nets, kind="stable")[:_BEAM]:
-            given = pick(singles, column)[0]
+        net, first, start = pick(singles := scanned(None))
+        found, leads = [(net, [first], start)], singles[:, LENIENT]
+        for column in np.argsort(-leads["score"], kind="stable")[:_BEAM].tolist():
+            score, low, high, _ = leads[column].item()
+            given = Condition(column, low, high)
             # Once a second condition is known, the first can be chosen better.
-            for _ in range(2 if singles["score"][column] >= _PROMISING and nets[column] > -np.inf else 0):
-                pairs, gained = scanned(given)
-                other, start = pick(pairs, gained.argmax())
-                found.append((float(gained.max() - costs[given.column]), sorted([given, other]), start))
-                if found[-1][0] < 0:
+            for _ in range(3 if score + costs[column] >= _PROMISING else 0):
+                net, other, start = pick(scanned(given))
+                pair = net - self._cost(given), sorted([given, other]), start
+                if pair[0] < 0 or pair[1] in (each[1] for each in found if each[0] >= pair[0]):
                     break
+                found.append(pair)
                 given = other
         return max(found, key=lambda each: each[0])
 
     def _meets(self, condition: Condition) -> Bools:
-        bins, bin = self._table.bins[condition.column], condition.bin
-        if condition.test == IS:
-            return np.asarray(bins == bin)
-        return np.asarray(bins > bin if condition.test == ABOVE else (bins <= bin) & (bins >= FIRST))
+        bins = self._table.bins[condition.column]
+        return np.asarray((condition.low <= bins) & (bins <= condition.high))
 
     def _with_past(self, condition: Condition) -> Bools:
         """A version's past is that of the versions before it."""
@@ -157,36 +162,40 @@ class Search:
 
     def _described(self, conditions: list[Condition], start: int) -> Where | None:
         """Put conditions in the user's terms. Returns None if a category's name is no longer known."""
-        meets, found = [self._meets(each) for each in conditions], dict[int, dict[str, Any]]()
+        meets, found = [self._meets(each) for each in conditions], []
         inside = np.logical_and.reduce(meets)
         gain = self._gains(inside, np.logical_and.reduce([*map(self._with_past, conditions)]), start)
-        for place, (column, test, bin) in enumerate(conditions):
+        for place, (column, low, high) in enumerate(conditions):
             among = self.others & (meets[1 - place] if len(meets) == 2 else True)
-            entry = found.setdefault(column, {"column": self._columns.names[column]})
-            if test != IS:
-                among[:start] = False
-                cut = self._cut(conditions[place], among, gain)
-                key, tighter = ("up_to", min) if test == UP_TO else ("above", max)
-                entry[key] = tighter(cut, entry.get(key, cut))
-            elif None in (
-                names := [NULL] if bin == NULLS else self._names(conditions[place], among, start, gain)
-            ):
-                return None
+            entry: dict[str, Any] = {"column": self._columns.names[column]}
+            if low == NULLS:
+                entry["values"] = [NULL]
+            elif self._table.categorical[column]:
+                entry["values"] = self._names(conditions[place], among, start, gain)
             else:
-                entry["values"] = names
-        return [*found.values()]
+                among[:start] = False
+                if low > FIRST:
+                    entry["above"] = self._cut(
+                        column, low - 1, among & (self._table.bins[column] <= high), -gain
+                    )
+                if high < LAST:
+                    among &= self._sample.values[:, column] > np.float32(entry.get("above", -np.inf))
+                    entry["up_to"] = self._cut(column, high, among, gain)
+            found.append(entry)
+        return None if any(None in each.get("values", ()) for each in found) else found
 
-    def _cut(self, condition: Condition, among: Bools, gain: Floats) -> float:
-        """Return the roundest number near the bin's edge that fits the labels about as well as any."""
-        column, test, bin = condition
+    def _cut(self, column: int, bin: int, among: Bools, gain: Floats) -> float:
+        """Return the roundest number near a bin's upper edge, up to which the labels gain about as much as any."""
         edges, values = self._table.edges[column], self._sample.values[:, column]
         edge = edges[bin - FIRST]
         low, high = edges[edges < edge].max(initial=-np.inf), edges[edges > edge].min()
         near = among & (values > low) & (values <= high)
-        levels, which = np.unique(np.append(values[near], edge), return_inverse=True)
-        fit = np.cumsum(np.bincount(which, np.append(gain[near], 0))) * (1 if test == UP_TO else -1)
+        levels, which = np.unique(
+            np.r_[values[near], edge, low if low > -np.inf else edge], return_inverse=True
+        )
+        fit = np.cumsum(np.bincount(which, np.r_[gain[near], 0, 0]))
         good = np.flatnonzero(fit >= fit.max() - 1)
-        beyond = values[among & (values > levels[good[-1]])]
+        beyond = values[values > levels[good[-1]]]
         return roundest(float(levels[good[0]]), float(beyond.min() if len(beyond) else levels[good[-1]]))
 
     def _names(self, condition: Condition, among: Bools, start: int, gain: Floats) -> list[str | None]:
@@ -194,9 +203,9 @@ class Search:
         column, sample = condition.column, self._sample
         bins, recent = self._table.bins[column], among & (np.arange(len(among)) >= start)
         fit = np.bincount(bins[recent], gain[recent], self._table.sizes[column])
-        chosen, share = [condition.bin], np.bincount(bins[start:], minlength=len(fit)) / (len(bins) - start)
+        chosen, share = [condition.low], np.bincount(bins[start:], minlength=len(fit)) / (len(bins) - start)
         for bin in np.argsort(-fit, kind="stable")[:_MOST_VALUES].tolist():
-            if bin >= FIRST and bin != condition.bin and fit[bin] > self._costs[column]:
+            if bin >= FIRST and bin != condition.low and fit[bin] > self._costs[column]:
                 inside = among & (bins == bin)
                 risen = weigh(sample, inside, inside, self.others, start, self._alpha).evidence
                 if risen > self._costs[column] and share[[*chosen, bin]].sum() <= scanning.WIDEST:

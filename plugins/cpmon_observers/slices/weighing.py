@@ -8,7 +8,7 @@ import numpy as np
 from cpmon.plugin import Array, Bools, Floats
 from cpmon_observers.evidence import with_odds
 from cpmon_observers.slices.sample import Sample
-from cpmon_observers.slices.scanning import is_new, rise, usual_rate
+from cpmon_observers.slices.scanning import SLACK, is_new, rise, usual_rate
 from cpmon_observers.timeline import DAY
 
 _FAR = 2.5
@@ -81,10 +81,14 @@ def weigh(
     dispersion = max(
         1 + alike * (labels @ labels / labels.sum() - 1),
         _of_runs(sample, now, rest) if bins else 1.0,
+        *(_of_series(each, missed, rest, start) for each in bins),
         *(_of_bins(each, missed, rest, is_late, alpha) for each in bins),
     )
     noise = 1 + labels**2 @ (1 / (others + _LEANING)) / labels.sum()
-    evidence = rise(counts @ labels / dispersion, counts @ misses / dispersion, past, usual) / noise
+    evidence = (
+        rise(counts @ labels / dispersion, counts @ misses / dispersion, past, with_odds(usual, SLACK))
+        / noise
+    )
     is_far = misses.sum() >= labels.sum() * with_odds(usual, _FAR)
     figures = int(labels.sum()), int(misses.sum()), usual, np.nan if new else float(past_rate)
     return Weighed(evidence * is_far, *figures, float(dispersion))
@@ -103,16 +107,31 @@ def _correlation(labels: Floats, misses: Floats, others: Floats) -> float:
 
 def _of_runs(sample: Sample, now: Bools, rest: Bools) -> float:
     """Return the dispersion that comes from misses in runs, as far as the slice's rows follow each other."""
-    follows, missed = np.diff(sample.position) == 1, sample.missed
-    pairs = follows & rest[1:] & rest[:-1]
-    first, second = missed[:-1][pairs], missed[1:][pairs]
-    if not 0 < first.sum() < len(first):
-        return 1.0
-    serial = max(first @ second / first.sum() - (1 - first) @ second / (1 - first).sum(), 0.0)
-    # Runs of misses are longer than one step of memory would make them, which the root allows for.
-    memory = min(np.sqrt(serial) * min(serial / 0.1, 1), 0.95)
+    follows = np.diff(sample.position) == 1
+    memory = (
+        _memory(sample.missed - sample.missed[rest].mean(), follows & rest[1:] & rest[:-1])
+        if rest.any()
+        else 0
+    )
     memory *= np.count_nonzero(follows & now[1:] & now[:-1]) / np.count_nonzero(now)
     return float((1 + memory) / (1 - memory))
+
+
+def _of_series(bins: Array, missed: Floats, rest: Bools, start: int) -> float:
+    """Return the dispersion that comes from runs of misses within each of a column's other values."""
+    usual = np.bincount(bins, missed * rest) / np.maximum(np.bincount(bins, rest), 1)
+    rows = start + np.flatnonzero(rest[start:])
+    rows = rows[np.argsort(bins[rows], kind="stable")]
+    memory = _memory((missed - usual[bins])[rows], np.diff(bins[rows]) == 0)
+    return float((1 + memory) / (1 - memory))
+
+
+def _memory(surplus: Floats, pairs: Bools) -> float:
+    """Return how much of a row's surplus of misses the next one keeps, among these pairs."""
+    first, second = surplus[:-1][pairs], surplus[1:][pairs]
+    serial = max(first @ second / max(first @ first, 1) - 1 / np.sqrt(len(first) + 1), 0.0)
+    # Runs of misses are longer than one step of memory would make them, which the root allows for.
+    return float(min(np.sqrt(serial) * min(serial / 0.1, 1), 0.95))
 
 
 def _of_bins(bins: Array, missed: Floats, rest: Bools, is_late: Bools, alpha: float) -> float:

@@ -1,0 +1,330 @@
+"""Failures in a part of the traffic: found, described, dated and closed, and never on healthy traffic."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+import cpmon
+from cpmon_observers.slices.search import roundest
+from days import Traffic, day_of, live_through, replayed, verdicts
+
+CITIES = np.array(["Oslo", "Rome", "Lima", "Kyiv", "Pune", "Graz", "Nice", "Bern"])
+YOUNG_IN_OSLO = (pl.col("x_age") <= 40) & (pl.col("x_city") == "Oslo")
+slow = pytest.mark.slow
+
+
+def with_features(log, seed=0):
+    rng, n = np.random.default_rng([seed, 7]), len(log)
+    return log.with_columns(
+        x_age=rng.integers(18, 80, n),
+        x_city=rng.choice(CITIES, n),
+        x_load=rng.lognormal(size=n),
+        x_noise=rng.normal(size=n),
+    )
+
+
+def traffic(days=40, seed=0, rows=400, **options):
+    return with_features(Traffic(rows, **options).log(days, seed), seed)
+
+
+def broken(log, where, start=25, end=np.inf, shift=2.5):
+    return log.with_columns(
+        pl.col("label") + shift * (where & pl.col("day").is_between(start, end, closed="left"))
+    )
+
+
+def calibration(seed=0):
+    return traffic(5, seed + 100).drop("id", "day", "timestamp", "label_timestamp")
+
+
+def monitor_of(seed=0, **settings):
+    monitor = cpmon.Monitor(**{"method": "split"} | settings)
+    monitor.calibrate(calibration(seed))
+    return monitor
+
+
+def incidents(log, **settings):
+    return replayed(log, **{"calibration": calibration()} | settings)["incidents"]
+
+
+def rows_in(log, where):
+    inside = pl.lit(True)
+    for each in where:
+        column = pl.col(each["column"])
+        inside &= column.cast(str).fill_null("null").is_in(each["values"]) if "values" in each else True
+        inside &= column > each["above"] if "above" in each else True
+        inside &= column <= each["up_to"] if "up_to" in each else True
+    return log.select(inside.fill_null(False)).to_series().to_numpy()
+
+
+def overlap(log, where, truth):
+    found, true = rows_in(log, where), log.select(truth.fill_null(False)).to_series().to_numpy()
+    return (found & true).sum() / (found | true).sum()
+
+
+@pytest.mark.parametrize(
+    "truth",
+    [
+        YOUNG_IN_OSLO,
+        pytest.param(pl.col("x_load") > 5, marks=slow),
+        pytest.param(pl.col("x_age").is_between(50, 53), marks=slow),
+        pytest.param((pl.col("x_load") > 2) & (pl.col("x_noise") <= -0.8), marks=slow),
+        pytest.param(pl.col("x_city").is_in(["Lima", "Graz"]) & (pl.col("x_age") > 65), marks=slow),
+    ],
+)
+def test_a_slice_that_breaks_is_one_incident_with_its_place_and_start(truth):
+    log = broken(traffic(), truth)
+    [incident] = incidents(log)
+    assert (incident["closed"], incident["severity"]) == (None, "critical")
+    assert overlap(log, incident["where"], truth) >= 0.8
+    assert abs(day_of(incident["since"]) - 25) < 1
+    assert len(incident["examples"]) == 20
+    shown = log.filter(pl.col("id").cast(str).is_in([each["id"] for each in incident["examples"]]))
+    assert len(shown) == 20 and rows_in(shown, incident["where"]).all() and (shown["label"].abs() > 1.5).all()
+
+
+@slow
+def test_the_description_is_the_simplest_that_fits():
+    [incident] = incidents(broken(traffic(), pl.col("x_city") == "Oslo", shift=1.6))
+    assert incident["where"] == [{"column": "x_city", "values": ["Oslo"]}]
+    [incident] = incidents(broken(traffic(), YOUNG_IN_OSLO))
+    assert incident["where"] == [{"column": "x_age", "up_to": 40}, {"column": "x_city", "values": ["Oslo"]}]
+    assert "where x_age is up to 40, and x_city is Oslo" in incident["what"]
+
+
+@slow
+@pytest.mark.parametrize("options", [{}, {"batch": True, "shock": 0.05, "version_days": 7, "rows": 1000}])
+def test_it_fails_within_days_and_closes_after_the_repair(options):
+    summaries = live_through(monitor_of(), broken(traffic(45, **options), YOUNG_IN_OSLO, 25, 33))
+    days, [incident] = verdicts(summaries), summaries[-1]["incidents"]
+    assert "f" not in days[:25] and set(days[29:33]) == {"f"} and days[-5:] == "ooooo"
+    assert incident["closed"] and incident["examples"] and incident["advice"].startswith("Nothing is urgent")
+
+
+@slow
+def test_a_second_failure_of_the_same_slice_is_a_second_incident():
+    log = broken(broken(traffic(60), YOUNG_IN_OSLO, 15, 25), YOUNG_IN_OSLO, 45)
+    first, second = live_through(monitor_of(), log)[-1]["incidents"]
+    assert first["closed"] and not second["closed"] and abs(day_of(second["since"]) - 45) < 1
+
+
+@slow
+def test_slices_that_break_at_different_times_are_told_apart():
+    log = broken(broken(traffic(50), YOUNG_IN_OSLO, 15), pl.col("x_load") > 7, 35)
+    first, second = live_through(monitor_of(), log)[-1]["incidents"]
+    assert (
+        overlap(log, first["where"], YOUNG_IN_OSLO) > 0.8
+        and overlap(log, second["where"], pl.col("x_load") > 7) > 0.8
+    )
+
+
+@slow
+@pytest.mark.parametrize("truth", [pl.col("x_city") == "Oslo", pl.col("x_age") > 60])
+def test_a_slice_that_takes_overall_coverage_down_is_still_one_incident(truth):
+    log = broken(traffic(), truth, shift=4)
+    summaries = live_through(monitor_of(), log)
+    [incident] = summaries[-1]["incidents"]
+    assert summaries[-1]["methods"]["baseline"]["alarm"] and overlap(log, incident["where"], truth) > 0.9
+
+
+@slow
+@pytest.mark.parametrize("truth", [YOUNG_IN_OSLO, pl.col("x_age") > 60])
+def test_a_failure_that_spreads_from_a_slice_to_all_rows_says_so(truth):
+    log = broken(broken(traffic(45), truth, 15), ~truth, 35, shift=1.5)
+    still_open = [x for x in live_through(monitor_of(), log)[-1]["incidents"] if not x["closed"]]
+    assert [x["where"] for x in still_open if x["kind"] == "coverage"] == [[]]
+
+
+@slow
+def test_a_failure_on_all_rows_names_no_slice():
+    [incident] = live_through(monitor_of(), broken(traffic(), pl.lit(True), shift=1.2))[-1]["incidents"]
+    assert (incident["kind"], incident["where"]) == ("coverage", [])
+    assert len(incident["examples"]) == 20
+
+
+@slow
+@pytest.mark.parametrize("calibrated_on_it", [True, False])
+def test_a_slice_that_was_always_weak_is_no_incident(calibrated_on_it):
+    def uneven(rows):
+        return rows.with_columns(pl.col("label") * pl.when(pl.col("x_load") > 5).then(4).otherwise(1))
+
+    log = uneven(traffic(60, version_days=7))
+    logged = log.drop("prediction").with_columns(lower=-1.9, upper=1.9)
+    found = (
+        incidents(log, calibration=uneven(calibration()))
+        if calibrated_on_it
+        else incidents(logged, calibration=None)
+    )
+    assert found == []
+
+
+@slow
+def test_a_new_category_that_is_covered_badly_is_an_incident():
+    new = (pl.col("day") >= 25) & (pl.col("id") % 40 == 0)
+    log = broken(traffic().with_columns(x_city=pl.when(new).then(pl.lit("Łódź")).otherwise("x_city")), new)
+    [incident] = incidents(log)
+    assert incident["where"] == [{"column": "x_city", "values": ["Łódź"]}] and "new" in incident["cause"]
+
+
+@slow
+def test_rows_with_a_null_can_be_the_slice():
+    def gaps(rows):
+        return rows.with_columns(x_load=pl.when(pl.col("x_noise").hash(0) % 20 > 0).then("x_load"))
+
+    [incident] = incidents(
+        broken(gaps(traffic()), pl.col("x_load").is_null()), calibration=gaps(calibration())
+    )
+    assert incident["where"] == [{"column": "x_load", "values": ["null"]}]
+
+
+@slow
+def test_a_slice_whose_rows_no_longer_come_closes():
+    log = broken(traffic(45), YOUNG_IN_OSLO, 20).filter(~YOUNG_IN_OSLO | (pl.col("day") < 30))
+    [incident] = live_through(monitor_of(), log)[-1]["incidents"]
+    assert 30 < day_of(incident["closed"]) < 36 and "no longer come" in incident["advice"]
+
+
+@slow
+def test_a_class_that_breaks_is_named_by_the_label():
+    rng, n = np.random.default_rng(0), 20_000
+    label = rng.integers(20, size=n)
+    likeliest = np.where(
+        (label == 7) & (np.arange(n) > 15_000) | (rng.random(n) < 0.1), rng.integers(20, size=n), label
+    )
+    scores = np.exp(4 * (np.arange(20) == likeliest[:, None]) + rng.normal(size=(n, 20)) / 2)
+    log = {f"p_c{k}": each for k, each in enumerate((scores / scores.sum(axis=1, keepdims=True)).T)}
+    [incident] = cpmon.replay(log | {"label": [f"c{k}" for k in label]}, method="split").summary["incidents"]
+    assert incident["where"] == [{"column": "label", "values": ["c7"]}]
+    assert abs(incident["since_row"] - 14_000) < 200
+    assert all(
+        x["label"] == "c7" and "c7" not in x["set"] and x["output"]["class"] != "c7"
+        for x in incident["examples"]
+    )
+
+
+@slow
+def test_a_version_that_fails_on_one_slice_is_to_be_rolled_back():
+    canary = (pl.col("day") >= 25) & (pl.col("id") % 3 == 0)
+    log = traffic(rows=1000).with_columns(
+        model_version=pl.when(canary).then(pl.lit("v2")).otherwise(pl.lit("v1"))
+    )
+    [incident] = live_through(monitor_of(), broken(log, canary & (pl.col("x_city") == "Oslo")))[-1][
+        "incidents"
+    ]
+    assert {"column": "model_version", "values": ["v2"]} in incident["where"]
+    assert {"column": "x_city", "values": ["Oslo"]} in incident[
+        "where"
+    ] and "Roll back version v2" in incident["advice"]
+
+
+@slow
+def test_only_the_groups_that_have_rows_in_the_slice_are_failing():
+    log = traffic().with_columns(shop=pl.col("x_city").replace_strict(CITIES, list("aabbccdd")))
+    summary = replayed(
+        broken(log, YOUNG_IN_OSLO, shift=2), by="shop", calibration=calibration().with_columns(shop=None)
+    )
+    [incident] = summary["incidents"]
+    assert overlap(log, incident["where"], YOUNG_IN_OSLO) > 0.8
+    assert {part["group"] for part in summary["parts"] if part["verdict"] == "failing"} == {"a"}
+
+
+@slow
+def test_sets_that_adapt_to_a_slice_leave_the_model_at_risk_there():
+    log, monitor = (
+        broken(traffic(60), pl.col("x_city") == "Oslo", 20),
+        monitor_of(method="aci", segment="x_city", calibrate_per="segment"),
+    )
+    for day in log.partition_by("day"):
+        monitor.predict(day)
+        summary = monitor.status()
+    [incident] = [each for each in summary["incidents"] if not each["closed"]]
+    assert (summary["verdict"], incident["kind"]) == ("at_risk", "degraded")
+    assert incident["where"] == [{"column": "x_city", "values": ["Oslo"]}]
+
+
+def dependent(kind, seed):
+    """Healthy traffic whose misses cluster where a search would find them."""
+    rng = np.random.default_rng([seed, 3])
+    if kind == "runs":
+        log = traffic(400, seed, rows=24, serial=0.9)
+        return log.with_columns(x_hour=pl.col("id") % 24, x_weather=np.cumsum(rng.normal(size=len(log))))
+    if kind == "city days":
+        log = traffic(60, seed, rows=1500, batch=True)
+        shocks = rng.normal(size=(60, 8))[log["day"], log["x_city"].replace_strict(CITIES, range(8))]
+        return log.with_columns(label=pl.col("label") * 0.85**0.5 + 0.15**0.5 * shocks)
+    if kind == "series":
+        log, errors = traffic(150, seed, rows=100, batch=True), rng.normal(size=(150, 100))
+        for day in range(1, 150):
+            errors[day] = 0.9 * errors[day - 1] + 0.19**0.5 * errors[day]
+        item = pl.col("id") % 100
+        return log.with_columns(label=errors.ravel(), x_item="item " + item.cast(str), x_price=item**2)
+    log = traffic(6, seed, rows=8000)
+    burst = (pl.col("id") % 9000 < 120) & (pl.col("id") % 4 == 0)
+    return broken(log.with_columns(x_load=pl.when(burst).then(50).otherwise("x_load")), burst, 0)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["runs", "city days", "series", "bursts"])
+def test_misses_that_cluster_on_healthy_traffic_are_no_slice(kind):
+    for seed in range(2):
+        log = dependent(kind, seed).drop("prediction").with_columns(lower=-1.645, upper=1.645)
+        assert [
+            x["what"] for x in incidents(log, calibration=None) if x["where"] and x["kind"] != "data"
+        ] == []
+
+
+@slow
+def test_a_category_is_found_among_100_000_and_the_state_stays_small(tmp_path):
+    rng, n = np.random.default_rng(0), 150_000
+    user = np.where(rng.random(n) < 0.02, 77, rng.integers(100_000, size=n))
+    log = pl.DataFrame(
+        {"x_user": [f"user {k}" for k in user], "lower": -1.645, "upper": 1.645, "label": rng.normal(size=n)}
+    )
+    log = log.with_columns(pl.col("label") + 3 * (user == 77) * (np.arange(n) > 130_000))
+    monitor = cpmon.Monitor()
+    for piece in log.iter_slices(10_000):
+        monitor.record(piece)
+    [incident] = monitor.status()["incidents"]
+    assert incident["where"] == [{"column": "x_user", "values": ["user 77"]}]
+    assert len(monitor._runtime.started.watch.levels[0].observers["slices"].labels.rows()["draw"]) < 8 * 4096
+
+
+@slow
+def test_a_slice_is_found_among_500_features():
+    rng, n = np.random.default_rng(0), 9000
+    log = pl.DataFrame(rng.normal(size=(n, 500)), schema=[f"x_{k}" for k in range(500)])
+    truth = (pl.col("x_417") > 0.8) & (pl.col("x_3") > 0.5)
+    log = log.with_columns(
+        lower=-1.645,
+        upper=1.645,
+        label=3 * (truth & (pl.int_range(n) > 6000)) + pl.Series(rng.normal(size=n)),
+    )
+    [incident] = cpmon.replay(log).summary["incidents"]
+    assert overlap(log, incident["where"], truth) > 0.7
+
+
+@slow
+def test_what_is_open_at_the_end_survives_restarts_and_other_cuts(tmp_path):
+    def restarted(monitor, day):
+        monitor.save(tmp_path / "m.npz")
+        return cpmon.Monitor.load(tmp_path / "m.npz")
+
+    log = broken(traffic(34), YOUNG_IN_OSLO)
+    [plain], [again] = (
+        live_through(monitor_of(), log, each)[-1]["incidents"] for each in (lambda *_: None, restarted)
+    )
+    assert plain == again
+    [whole] = incidents(log)
+    assert [whole[key] for key in ("kind", "where", "since")] == [
+        plain[key] for key in ("kind", "where", "since")
+    ]
+
+
+def test_a_cut_is_the_roundest_number_that_parts_the_same_rows():
+    rng = np.random.default_rng(0)
+    for low, gap in zip(
+        rng.normal(size=300) * 10.0 ** rng.integers(-9, 9, 300), rng.random(300), strict=True
+    ):
+        low, high = np.float32(low), np.float32(low + abs(low) * gap + abs(low) * 1e-3)
+        cut = roundest(float(low), float(high))
+        assert low <= np.float32(cut) < high and float(f"{cut:.4g}") == cut
