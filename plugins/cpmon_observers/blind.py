@@ -129,7 +129,7 @@ class Blind(Observer):
                 incidents.close(id, time)
             self.case["incident"] = None
         elif not id or revise:
-            details = self._set_aside() or self._set_aside_in_groups() 
+            details = self._set_aside() or self._set_aside_in_groups()
             details = details | {"examples": self.examples} if details else self._stopped() | {"examples": []}
             if id:
                 incidents.revise(id, **details)

@@ -49,7 +49,7 @@ def rows_of(issued: Issued, events: Ints, columns: Columns) -> Rows:
     }
 
 
-def examples_of(rows: Rows, method: int, names: list[str], columns: Columns, setup: Setup) -> list[Example]:
+def examples_of(rows: Rows, method: int, names: list[Any], columns: Columns, setup: Setup) -> list[Example]:
     """Return rows with the sets of a watched method, and their values in the columns of these names."""
     shown = [columns.names.index(name) for name in names if name in columns.names]
     found = []
@@ -93,6 +93,10 @@ def set_aside(rows: SetAside, places: Ints) -> list[Example]:
     ]
 
 
+def _seconds(time: str) -> float:
+    return datetime.fromisoformat(time).timestamp()
+
+
 def _identity(example: Example) -> tuple[Any, ...]:
     return example["id"], example["time"], example["row"]
 
@@ -106,8 +110,6 @@ class Examples(Observer):
     def __init__(self, setup: Setup, options: Any) -> None:
         super().__init__(setup, options)
         self._columns = Columns(setup)
-        self.filled: dict[str, Any] = {}
-        """For each open incident that is filled here, the `first` of its examples and `where` they were chosen."""
         self.newest = self.latest_part = 0
         """The id of the newest incident that has been considered."""
         self._clear()
@@ -119,6 +121,8 @@ class Examples(Observer):
     def _clear(self) -> None:
         self.misses = Reservoir(_DENSE, self.setup.seed)
         self.predictions: Rows = {}
+        self.filled: dict[str, Any] = {}
+        """For each open incident that is filled here, the `first` of its examples and `where` they were chosen."""
 
     @hookimpl
     def observe(self, issued: Issued) -> None:
@@ -135,36 +139,43 @@ class Examples(Observer):
         events = np.flatnonzero(missed & (issued.weight > 0))
         for _ in self.misses.offer(events, lambda some: rows_of(issued, some, self._columns)):
             pass
-        return self._fill(renew=False)
+        return self._fill()
 
     @hookimpl
     def review(self, facts: Review) -> None:
-        self._fill(renew=True) if self.setup.monitor.config.examples else self._clear()
+        self._fill() if self.setup.monitor.config.examples else self._clear()
 
-    def _fill(self, renew: bool) -> None:
-        """Choose examples for the incidents that are new or have just closed. If `renew`, for the open ones too."""
+    def _fill(self) -> None:
+        """Examples stay for as long as they fit their incident, so those from before a recovery outlast it."""
         incidents, filled = self.setup.incidents, {}
         for incident in map(incidents.standing, self._considered()):
             id, where, present = incident["id"], incident["where"], incident["examples"]
             before = self.filled.get(str(id), {})
             if present and present[0] != before.get("first"):
                 continue
-            same = before.get("where") == where
-            if renew or not (same and incident["holders"]):
-                found = self._choose(incident)
-                known = {_identity(each) for each in found}
-                present = [*found, *(each for each in present * same if _identity(each) not in known)][:MOST]
+            kept = [each for each in present if before["where"] == where and self._is_of(each, incident)]
+            if len(kept) < MOST:
+                known = {_identity(each) for each in kept}
+                kept += [each for each in self._choose(incident) if _identity(each) not in known]
+                present = sorted(
+                    kept[:MOST], key=lambda each: (each["time"] or "", each["row"]), reverse=True
+                )
                 incidents.revise(id, examples=present)
             if incident["holders"]:
                 filled[str(id)] = {"where": where, "first": next(iter(present), None)}
         self.filled, self.newest = filled, incidents.listed[-1]["id"] if incidents.listed else 0
+
+    def _is_of(self, example: Example, incident: dict[str, Any]) -> bool:
+        if incident["since"] and example["time"]:
+            return bool(example["time"] >= incident["since"])
+        return self.setup.grouped or example["row"] >= (incident["since_row"] or 0)
 
     def _considered(self) -> list[dict[str, Any]]:
         listed = self.setup.incidents.listed
         return [x for x in listed if x["holders"] or x["id"] > self.newest or str(x["id"]) in self.filled]
 
     def _choose(self, incident: dict[str, Any]) -> list[Example]:
-        """Return the newest rows of an incident's time and place."""
+        """Return the rows of an incident's time and place that came last before it was raised."""
         kind, where = incident["kind"], incident["where"]
         method = BASELINE if kind == "degraded" else self.setup.monitor.served(self.latest_part)
         if not (rows := self.misses.rows() if kind in _OF_MISSES else self.predictions):
@@ -172,14 +183,17 @@ class Examples(Observer):
         wanted = self._columns.matches(rows["values"], where) & (
             rows["missed"][:, method] | (kind not in _OF_MISSES)
         )
-        if incident["since"]:
-            wanted &= ~(rows["time"] < datetime.fromisoformat(incident["since"]).timestamp() - 1e-3)
-        elif incident["since_row"] and not self.setup.grouped:
-            wanted &= rows["position"] >= incident["since_row"]
-        if not incident["holders"] and incident["closed"]:
-            wanted &= ~(rows["time"] > datetime.fromisoformat(incident["closed"]).timestamp())
+        when, dated = moments(rows)
+        if dated and incident["since"]:
+            wanted &= when >= _seconds(incident["since"]) - 1e-6
+        elif not self.setup.grouped:
+            wanted &= rows["position"] >= (incident["since_row"] or 0)
         places = np.flatnonzero(wanted)
-        places = places[np.argsort(moments(rows)[0][places], kind="stable")][: -MOST - 1 : -1]
+        places = places[np.argsort(when[places], kind="stable")]
+        stop = len(places) if incident["holders"] or kind not in _OF_MISSES else 0
+        if dated and incident["raised"] and kind in _OF_MISSES:
+            stop = int(np.searchsorted(when[places], _seconds(incident["raised"]), "right"))
+        places = places[: max(stop, MOST)][-MOST:]
         names = [self._columns.names[j] for j in (GROUP, VERSION) if not np.isnan(rows["values"][:, j]).all()]
         names = [*(each["column"] for each in where), *names]
         return examples_of(taken(rows, places), method, names, self._columns, self.setup)

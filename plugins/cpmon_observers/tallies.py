@@ -193,6 +193,16 @@ class Tallies(Stateful):
                 found += self._rises(kind, codes[evidence[codes] >= threshold], evidence)
         return sorted(found, key=lambda each: -each.evidence)
 
+    def suspects(self, kind: int, codes: list[int]) -> list[int]:
+        """Return those of these values that still come, and whose later labels have not cleared them."""
+        values = self._values[kind][codes]
+        doubted = (values["evidence"] + values["gain"] >= _SUSPECT) & self._live(values)
+        return [code for code, doubt in zip(codes, doubted, strict=True) if doubt]
+
+    def position(self) -> int:
+        """Return that of the newest prediction whose label has been counted."""
+        return max(int(values["position"].max(initial=0)) for values in self._values)
+
     def _beyond_others(self, values: Array) -> Floats:
         now = _odds(self._head["all"] - values["before"] - values["run"])
         then = _odds(values["before"] - values["past"])

@@ -80,7 +80,9 @@ def test_a_slice_that_breaks_is_one_incident_with_its_place_and_start(truth):
     assert abs(day_of(incident["since"]) - 25) < 1
     assert len(incident["examples"]) == 20
     shown = log.filter(pl.col("id").cast(str).is_in([each["id"] for each in incident["examples"]]))
-    assert len(shown) == 20 and rows_in(shown, incident["where"]).all() and (shown["label"].abs() > 1.5).all()
+    assert len(shown) == 20
+    assert rows_in(shown, incident["where"]).all()
+    assert (shown["label"].abs() > 1.5).all()
 
 
 @slow
@@ -97,25 +99,29 @@ def test_the_description_is_the_simplest_that_fits():
 def test_it_fails_within_days_and_closes_after_the_repair(options):
     summaries = live_through(monitor_of(), broken(traffic(45, **options), YOUNG_IN_OSLO, 25, 33))
     days, [incident] = verdicts(summaries), summaries[-1]["incidents"]
-    assert "f" not in days[:25] and set(days[29:33]) == {"f"} and days[-5:] == "ooooo"
-    assert incident["closed"] and incident["examples"] and incident["advice"].startswith("Nothing is urgent")
+    assert "f" not in days[:25]
+    assert set(days[29:33]) == {"f"}
+    assert days[-5:] == "ooooo"
+    assert incident["closed"]
+    assert incident["examples"]
+    assert incident["advice"].startswith("Nothing is urgent")
 
 
 @slow
 def test_a_second_failure_of_the_same_slice_is_a_second_incident():
     log = broken(broken(traffic(60), YOUNG_IN_OSLO, 15, 25), YOUNG_IN_OSLO, 45)
     first, second = live_through(monitor_of(), log)[-1]["incidents"]
-    assert first["closed"] and not second["closed"] and abs(day_of(second["since"]) - 45) < 1
+    assert first["closed"]
+    assert not second["closed"]
+    assert abs(day_of(second["since"]) - 45) < 1
 
 
 @slow
 def test_slices_that_break_at_different_times_are_told_apart():
     log = broken(broken(traffic(50), YOUNG_IN_OSLO, 15), pl.col("x_load") > 7, 35)
     first, second = live_through(monitor_of(), log)[-1]["incidents"]
-    assert (
-        overlap(log, first["where"], YOUNG_IN_OSLO) > 0.8
-        and overlap(log, second["where"], pl.col("x_load") > 7) > 0.8
-    )
+    assert overlap(log, first["where"], YOUNG_IN_OSLO) > 0.8
+    assert overlap(log, second["where"], pl.col("x_load") > 7) > 0.8
 
 
 @slow
@@ -124,7 +130,8 @@ def test_a_slice_that_takes_overall_coverage_down_is_still_one_incident(truth):
     log = broken(traffic(), truth, shift=4)
     summaries = live_through(monitor_of(), log)
     [incident] = summaries[-1]["incidents"]
-    assert summaries[-1]["methods"]["baseline"]["alarm"] and overlap(log, incident["where"], truth) > 0.9
+    assert summaries[-1]["methods"]["baseline"]["alarm"]
+    assert overlap(log, incident["where"], truth) > 0.9
 
 
 @slow
@@ -163,7 +170,8 @@ def test_a_new_category_that_is_covered_badly_is_an_incident():
     new = (pl.col("day") >= 25) & (pl.col("id") % 40 == 0)
     log = broken(traffic().with_columns(x_city=pl.when(new).then(pl.lit("Łódź")).otherwise("x_city")), new)
     [incident] = incidents(log)
-    assert incident["where"] == [{"column": "x_city", "values": ["Łódź"]}] and "new" in incident["cause"]
+    assert incident["where"] == [{"column": "x_city", "values": ["Łódź"]}]
+    assert "new" in incident["cause"]
 
 
 @slow
@@ -181,7 +189,8 @@ def test_rows_with_a_null_can_be_the_slice():
 def test_a_slice_whose_rows_no_longer_come_closes():
     log = broken(traffic(45), YOUNG_IN_OSLO, 20).filter(~YOUNG_IN_OSLO | (pl.col("day") < 30))
     [incident] = live_through(monitor_of(), log)[-1]["incidents"]
-    assert 30 < day_of(incident["closed"]) < 36 and "no longer come" in incident["advice"]
+    assert 30 < day_of(incident["closed"]) < 36
+    assert "no longer come" in incident["advice"]
 
 
 @slow
@@ -212,9 +221,8 @@ def test_a_version_that_fails_on_one_slice_is_to_be_rolled_back():
         "incidents"
     ]
     assert {"column": "model_version", "values": ["v2"]} in incident["where"]
-    assert {"column": "x_city", "values": ["Oslo"]} in incident[
-        "where"
-    ] and "Roll back version v2" in incident["advice"]
+    assert {"column": "x_city", "values": ["Oslo"]} in incident["where"]
+    assert "Roll back version v2" in incident["advice"]
 
 
 @slow
@@ -327,4 +335,26 @@ def test_a_cut_is_the_roundest_number_that_parts_the_same_rows():
     ):
         low, high = np.float32(low), np.float32(low + abs(low) * gap + abs(low) * 1e-3)
         cut = roundest(float(low), float(high))
-        assert low <= np.float32(cut) < high and float(f"{cut:.4g}") == cut
+        assert low <= np.float32(cut) < high
+        assert float(f"{cut:.4g}") == cut
+
+
+@slow
+def test_a_segment_too_rare_for_the_sample_fails_and_recovers():
+    log = (
+        Traffic(20_000).log(32).drop("prediction", "label_timestamp").with_columns(lower=-1.645, upper=1.645)
+    )
+    rare = pl.col("id") % 2000 == 0
+    log = log.with_columns(shop=pl.when(rare).then(pl.lit("kiosk")).otherwise((pl.col("id") % 7).cast(str)))
+    monitor, days = cpmon.Monitor(segment="shop"), []
+    for day in broken(log, rare, 10, 18, shift=4).partition_by("day"):
+        monitor.record(day)
+        days.append(monitor.status())
+    [incident] = days[-1]["incidents"]
+    assert incident["where"] == [{"column": "shop", "values": ["kiosk"]}]
+    assert abs(day_of(incident["since"]) - 10) <= 1
+    assert "f" not in verdicts(days)[:10]
+    assert verdicts(days)[17] == "f"
+    assert verdicts(days)[-1] == "o"
+    assert incident["examples"]
+    assert all(int(each["id"]) % 2000 == 0 for each in incident["examples"])

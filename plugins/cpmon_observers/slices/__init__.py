@@ -21,6 +21,7 @@ from cpmon.plugin import (
 from cpmon_observers.cases import TOPIC
 from cpmon_observers.columns import GROUP, VERSION, Columns
 from cpmon_observers.evidence import with_odds
+from cpmon_observers.recent import TOPIC as OF_VALUES
 from cpmon_observers.reservoir import Reservoir, Rows
 from cpmon_observers.slices import words
 from cpmon_observers.slices.cases import Case, Look, look
@@ -75,7 +76,8 @@ class Slices(Observer):
     @hookimpl
     def observe(self, issued: Issued) -> None:
         self.codes, self.latest_part = grown(self.codes, len(issued.codes)), int(issued.part[-1])
-        self.codes[parts] = issued.codes[parts := issued.events_by_part()[0]]
+        parts = issued.events_by_part()[0]
+        self.codes[parts] = issued.codes[parts]
 
         def rows_of(events: Ints) -> Rows:
             missed = np.where(issued.evidence[events], issued.missed[events], NOT_JUDGED).astype(np.int8)
@@ -89,14 +91,20 @@ class Slices(Observer):
 
         judged = issued.evidence[:, 0] | issued.evidence[:, 2]
         for event in self.labels.offer(np.flatnonzero(judged), rows_of):
-            self._look(float(np.fmax.reduce(issued.time[: event + 1])))
+            # A replay sends one group after the other, so one may be far behind the rest, or ahead of them.
+            if not (
+                self.setup.grouped
+                and issued.time[event] < np.fmax.reduce(self.labels.rows().get("time", [0]))
+            ):
+                self._look(float(np.fmax.reduce(issued.time[: event + 1])), is_whole=not self.setup.grouped)
 
     @hookimpl
     def review(self, facts: Review) -> None:
         if self.cases or self.looked_at != self.labels.seen:
-            self._look(np.nan)
+            self._look(np.nan, is_whole=True)
 
-    def _look(self, time: float) -> None:
+    def _look(self, time: float, is_whole: bool) -> None:
+        """Search and follow the slices. Unless the sample `is_whole`, no slice is taken for gone."""
         self.looked_at, served = self.labels.seen, self.setup.monitor.served(self.latest_part)
         methods = dict.fromkeys([served, *[BASELINE] * self.setup.monitor.forecasts])
         for case in (each for each in self.cases if each["method"] not in methods):
@@ -106,7 +114,9 @@ class Slices(Observer):
         for method in methods:
             own = [each for each in cases if each["method"] == method]
             if len(excused) and (sample := sample_of(self.labels.rows(), method)):
-                seen = look(sample, self._columns, self.setup.alpha, method, own, self.ended[method])
+                seen = look(
+                    sample, self._columns, self.setup.alpha, method, own, self.ended[method], is_whole
+                )
                 for case, inside in seen.rows:
                     self._settle(case, inside, seen, method == served, time)
                 self.ended[method] = seen.ended or self.ended[method]
@@ -121,12 +131,13 @@ class Slices(Observer):
     def _settle(self, case: Case, inside: Bools, seen: Look, is_served: bool, time: float) -> None:
         """Bring a case's incident in line with it."""
         incidents, kind = self.setup.incidents, "coverage" if is_served else "degraded"
-        details = words.describe(case, is_served, self.setup) | {"parts": self._parts(case, inside, seen)}
+        details = words.describe(case, is_served, self.setup)
+        details["parts"] = self._parts(case, inside, seen)
         if incidents.kind(case["incident"] or 0) not in (None, kind, *["slice"] * is_served):
             self._let_go(case, time, advice="Other sets are served now.")
         if case["incident"] is None:
             if wide := self._wider(case, inside, seen, kind):
-                if not self._explains(case, inside, seen, wide["where"]):
+                if wide["kind"] == kind and not self._explains(case, inside, seen, wide["where"]):
                     return
                 incidents.join(wide["id"])
                 case["incident"] = wide["id"]
@@ -160,12 +171,13 @@ class Slices(Observer):
         case["incident"], case["holds"] = None, False
 
     def _wider(self, case: Case, inside: Bools, seen: Look, kind: str) -> dict[str, Any] | None:
-        """Return an open incident that has much of the slice's failure, and that no other slice explains."""
+        """Return another observer's incident that has much of the slice's failure, and that no other slice explains."""
         start = seen.sample.place_of(case["since"])
         missed = (seen.sample.missed * inside)[start:]
         for each in (x for x in self.setup.incidents.listed if x["holders"] and not x["narrowed"]):
             shared = missed @ self._columns.matches(seen.sample.values[start:], each["where"])
-            if (each["kind"], each["topic"]) == (kind, TOPIC) and shared >= missed.sum() / 10:
+            topics = [(kind, TOPIC), *[("slice", OF_VALUES)] * (kind == "coverage")]
+            if (each["kind"], each["topic"]) in topics and shared >= missed.sum() / 10:
                 return each
         return None
 

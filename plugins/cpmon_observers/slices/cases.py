@@ -45,7 +45,13 @@ class Look(NamedTuple):
 
 
 def look(
-    sample: Sample, columns: Columns, alpha: float, method: int, cases: list[Case], earliest: list[float]
+    sample: Sample,
+    columns: Columns,
+    alpha: float,
+    method: int,
+    cases: list[Case],
+    earliest: list[float],
+    is_whole: bool,
 ) -> Look:
     """Revise a method's cases, and add the new ones to them. None begins before `earliest`."""
     search, findings = Search(sample, columns, alpha, sample.place_of(earliest)), list[Finding]()
@@ -74,7 +80,7 @@ def look(
             rate = figures["misses"] / figures["labels"]
             stop, healed, gone = course(sample, inside, start, figures["usual"], rate, figures["dispersion"])
             figures |= _counts(sample, inside, start, stop)
-            if not (healed or gone):
+            if not (healed or (gone and is_whole)):
                 break
             excused[start:stop] |= inside[start:stop] & healed
             stops.append(min(stop, len(inside) - 1))

@@ -71,7 +71,9 @@ def _bin(values: Array, edges: Array, categorical: Bools) -> tuple[Array, Ints]:
 
     size = 1 << int(np.log2(rows) + 2)
     slots = np.empty(rows, np.int64)
-    for j in np.flatnonzero(categorical):
+    for j in range(columns):
+        if not categorical[j]:
+            continue
         sizes[j] = FIRST
         if bins[j].max() == NULLS:
             continue

@@ -10,7 +10,7 @@ from cpmon_observers.columns import FEATURES, NULL, SEGMENT, VERSION, Columns, W
 from cpmon_observers.slices import scanning
 from cpmon_observers.slices.sample import Sample
 from cpmon_observers.slices.scanning import FIRST, LAST, LENIENT, NULLS, STRICT, Outcomes
-from cpmon_observers.slices.weighing import Weighed, gains, weigh
+from cpmon_observers.slices.weighing import Weighed, gains, sums, weigh
 
 PROOF = 9.0
 """The evidence, in nats, that a slice needs after it has paid for the search."""
@@ -95,7 +95,7 @@ class Search:
         window = np.repeat(np.arange(len(starts), -1, -1), np.diff([0, *starts[::-1], len(others)]))
         labels = np.bincount(sample.stratum, others)
         rates = np.bincount(sample.stratum, sample.missed * others) / np.maximum(labels, 1)
-        sizes = np.cumsum(np.bincount(window, others, len(starts) + 1))
+        sizes = np.cumsum(sums(window, others, len(starts) + 1))
         outcomes = Outcomes(sample.missed, rates[sample.stratum], window.astype(np.uint8), sizes, self._alpha)
 
         def scanned(given: Condition | None) -> Array:

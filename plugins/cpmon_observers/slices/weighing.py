@@ -36,11 +36,15 @@ class Weighed(NamedTuple):
     dispersion: float
 
 
+def sums(bins: Array, weights: Array, size: int = 0) -> Floats:
+    return np.asarray(np.bincount(bins, weights, size), np.float64)
+
+
 def gains(missed: Floats, usual: float, rate: float) -> Floats:
     """Return what each label says for a failure at this miss rate, in nats."""
     usual = min(usual, 0.9)
     rate = min(max(rate, with_odds(usual, _FAR)), 0.98)
-    return np.where(missed > 0, np.log(rate / usual), np.log((1 - rate) / (1 - usual)))
+    return np.asarray(np.where(missed > 0, np.log(rate / usual), np.log((1 - rate) / (1 - usual))))
 
 
 def weigh(
@@ -61,32 +65,37 @@ def weigh(
     rest = among & ~now & ~then
 
     def counted(rows: Bools) -> tuple[Floats, Floats]:
-        return np.bincount(strata, rows), np.bincount(strata, missed * rows)
+        return sums(strata, rows), sums(strata, missed * rows)
 
     (labels, misses), (old, old_misses), (others, other_misses) = map(counted, (now, then, rest))
     if not labels.any():
         return Weighed(0.0, 0, 0, alpha, np.nan, 1.0)
     whole = (misses + old_misses + other_misses) / np.maximum(labels + old + others, 1)
     rates = (other_misses + _LEANING * whole) / (others + _LEANING)
-    rows, past_rows = np.count_nonzero(among[start:]), np.count_nonzero(among[:start])
+    rows, past_rows = int(among[start:].sum()), int(among[:start].sum())
     if new := len(bins) < 2 and is_new(labels.sum(), old.sum(), rows, past_rows):
         old, old_misses = (each * labels.sum() / rows for each in counted(among & ~is_late))
     past = max(old.sum(), 1e-9)
-    past_rate, others_then = old_misses.sum() / past, old @ rates / past
-    usual = usual_rate(past_rate, labels @ rates / labels.sum(), others_then, alpha)
+    past_rate, others_then = old_misses.sum() / past, float(old @ rates) / past
+    usual = usual_rate(past_rate, float(labels @ rates) / labels.sum(), others_then, alpha)
 
     counts = np.ones(len(labels))
     counts[np.argmax(misses - usual * labels)] = _WORST
     alike = _correlation(old, old_misses, rates) + _ALIKE + _ALIKE_AT_FIRST / (1 + np.count_nonzero(old))
     dispersion = max(
-        1 + alike * (labels @ labels / labels.sum() - 1),
+        1 + alike * float(labels @ labels / labels.sum() - 1),
         _of_runs(sample, now, rest) if bins else 1.0,
         *(_of_series(each, missed, rest, start) for each in bins),
         *(_of_bins(each, missed, rest, is_late, alpha) for each in bins),
     )
     noise = 1 + labels**2 @ (1 / (others + _LEANING)) / labels.sum()
     evidence = (
-        rise(counts @ labels / dispersion, counts @ misses / dispersion, past, with_odds(usual, SLACK))
+        rise(
+            float(counts @ labels) / dispersion,
+            float(counts @ misses) / dispersion,
+            past,
+            with_odds(usual, SLACK),
+        )
         / noise
     )
     is_far = misses.sum() >= labels.sum() * with_odds(usual, _FAR)
@@ -119,7 +128,7 @@ def _of_runs(sample: Sample, now: Bools, rest: Bools) -> float:
 
 def _of_series(bins: Array, missed: Floats, rest: Bools, start: int) -> float:
     """Return the dispersion that comes from runs of misses within each of a column's other values."""
-    usual = np.bincount(bins, missed * rest) / np.maximum(np.bincount(bins, rest), 1)
+    usual = sums(bins, missed * rest) / np.maximum(sums(bins, rest), 1)
     rows = start + np.flatnonzero(rest[start:])
     rows = rows[np.argsort(bins[rows], kind="stable")]
     memory = _memory((missed - usual[bins])[rows], np.diff(bins[rows]) == 0)
@@ -129,7 +138,7 @@ def _of_series(bins: Array, missed: Floats, rest: Bools, start: int) -> float:
 def _memory(surplus: Floats, pairs: Bools) -> float:
     """Return how much of a row's surplus of misses the next one keeps, among these pairs."""
     first, second = surplus[:-1][pairs], surplus[1:][pairs]
-    serial = max(first @ second / max(first @ first, 1) - 1 / np.sqrt(len(first) + 1), 0.0)
+    serial = max(float(first @ second) / max(float(first @ first), 1) - 1 / np.sqrt(len(first) + 1), 0.0)
     # Runs of misses are longer than one step of memory would make them, which the root allows for.
     return float(min(np.sqrt(serial) * min(serial / 0.1, 1), 0.95))
 
@@ -138,7 +147,7 @@ def _of_bins(bins: Array, missed: Floats, rest: Bools, is_late: Bools, alpha: fl
     """Return the dispersion of the same change among the column's other values, as when series have bad weeks."""
     size = int(bins.max()) + 1
     (labels, misses), (old, old_misses) = (
-        (np.bincount(bins, rows, size), np.bincount(bins, missed * rows, size))
+        (sums(bins, rows, size), sums(bins, missed * rows, size))
         for rows in (rest & is_late, rest & ~is_late)
     )
     if (count := np.count_nonzero(used := (labels >= 4) & (old >= 4))) < 5:
@@ -182,8 +191,8 @@ def rest_holds(sample: Sample, inside: Bools, among: Bools, start: int, alpha: f
     if not rest.any():
         return True
     surplus, own = np.sum(missed[rest] - alpha), np.sum(missed[(among & inside)[start:]] - alpha)
-    labels = np.bincount(sample.stratum[-1] - sample.stratum[start:], rest)
-    misses = np.bincount(sample.stratum[-1] - sample.stratum[start:], missed * rest).cumsum()
+    labels = sums(sample.stratum[-1] - sample.stratum[start:], rest)
+    misses = sums(sample.stratum[-1] - sample.stratum[start:], missed * rest).cumsum()
     spread = np.sqrt(alpha * (1 - alpha) * np.cumsum(labels + 2 * _ALIKE * labels**2))
     failed = misses > labels.cumsum() * with_odds(alpha, 1.3) + 4 * spread
     return bool(surplus <= max(own, 0) / 2 + spread[-1] and not failed.any())

@@ -5,6 +5,7 @@ from typing import Any
 
 from cpmon.plugin import BASELINE, SERVED_ALREADY, Setup, prose
 from cpmon_observers.evidence import Span
+from cpmon_observers.recent import ADVICE, CAUSE
 from cpmon_observers.slices.cases import Case
 from cpmon_observers.standing import interval
 
@@ -64,7 +65,4 @@ def _diagnosis(case: Case, setup: Setup) -> tuple[str, str]:
             "Rows of this class no longer look to the model as they did.",
             "Check how the class is labelled, and look at the examples. If the labels are right, retrain.",
         )
-    return (
-        "Something has changed for these rows alone: their inputs, their labels, or their outcomes.",
-        "Look at the examples, and find what changed for these rows at that time. If their data are sound, retrain.",
-    )
+    return CAUSE, ADVICE
