@@ -13,7 +13,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import cpmon
-from traffic import TASKS, answers, arrivals, events_of, figures, holds, log, reloaded, send
+from traffic import TASKS, answers, arrivals, events_of, figures, holds, log, reloaded, send, without_examples
 
 CALIBRATION, ROWS = 150, 550
 METHODS = {
@@ -73,7 +73,9 @@ class Case:
 
     def run(self, sizes=(1000,)):
         monitor = self.monitor()
-        return send(monitor, self.events, sizes and itertools.cycle(sizes)), monitor.status()
+        return send(monitor, self.events, sizes and itertools.cycle(sizes)), without_examples(
+            monitor.status()
+        )
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -114,7 +116,10 @@ def test_cuts_of_the_calibration_rows_do_not_matter(task, method, seed, place):
     case, monitor = Case(task, method, seed), cpmon.Monitor(**Case(task, method, seed).settings)
     monitor.calibrate(case.calibration[:place])
     monitor.calibrate(case.calibration[place:])
-    assert (send(monitor, case.events, itertools.repeat(1000)), monitor.status()) == case.run()
+    assert (
+        send(monitor, case.events, itertools.repeat(1000)),
+        without_examples(monitor.status()),
+    ) == case.run()
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -170,7 +175,7 @@ def test_resume_equals_run(task, method, seed, places, calibrates):
         results += send(monitor, case.events[start:stop], itertools.cycle([1000, 1, 1]))
         saved, monitor = monitor, reloaded(monitor)
         assert monitor.status() == saved.status()
-    assert (results, monitor.status()) == case.run()
+    assert (results, without_examples(monitor.status())) == case.run()
 
 
 @pytest.mark.slow
@@ -186,7 +191,7 @@ def test_cuts_and_restarts_do_not_matter_in_any_layout(method, layout, task, see
         results += send(monitor, case.events[start : start + 270], itertools.cycle([1, *sizes]))
     expected, status = case.run()
     assert results == expected
-    assert monitor.status() == status
+    assert without_examples(monitor.status()) == status
 
 
 @pytest.mark.slow

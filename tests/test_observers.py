@@ -284,6 +284,7 @@ def scripted(kind, on_part=False):
 @pytest.mark.parametrize("kind", VERDICTS)
 def test_an_incident_is_opened_revised_and_closed(kind, resumes):
     monitor, summaries = watched(plugin := scripted(kind)), []
+    monitor.adjust(examples=False)
     for first in range(0, 400, 100):
         monitor.predict(healthy(first))
         monitor = reloaded(monitor, plugin) if resumes else monitor

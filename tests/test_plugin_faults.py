@@ -17,7 +17,7 @@ from cpmon.plugin import (
     hookimpl,
     interval_fit,
 )
-from traffic import arrivals, calibrated, events_of, figures, log, reloaded, send
+from traffic import arrivals, calibrated, events_of, figures, log, reloaded, send, without_examples
 
 FRAME = log("regression", 900, change=500)
 EVENTS = events_of(FRAME[100:], arrivals(800, "bursts"))
@@ -120,7 +120,7 @@ def test_a_failed_call_names_the_plugin_and_changes_nothing(hook, fault):
         monitor = reloaded(monitor, plugins=[plugin]) if start == 800 else monitor
         results += send(monitor, EVENTS[start : start + 400], itertools.cycle([50, 1]))
     assert results == send(calm, EVENTS, itertools.repeat(50))
-    assert monitor.status() == calm.status()
+    assert without_examples(monitor.status()) == without_examples(calm.status())
 
 
 @pytest.mark.parametrize("hook", HOOKS)

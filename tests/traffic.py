@@ -41,13 +41,19 @@ def uncut(summary):
         return sorted((uncut(each) for each in summary), key=repr)
     if not isinstance(summary, dict):
         return summary
-    timed = ("row", "cleared") if "cleared" in summary else ("raised", "closed", "what", "advice")
+    timed = ("row", "cleared") if "cleared" in summary else ("raised", "closed", "what", "advice", "examples")
     found = {
         key: uncut(value)
         for key, value in summary.items()
         if key not in ("notes", "best_case", "verified_until", *timed)
     }
     return found | {"open": not (summary.get("cleared") or summary.get("closed"))}
+
+
+def without_examples(summary):
+    """Which rows show an incident depends on the call in which it opened."""
+    parts = {"parts": [without_examples(part) for part in summary["parts"]]} if "parts" in summary else {}
+    return summary | parts | {"incidents": [each | {"examples": []} for each in summary["incidents"]]}
 
 
 def arrivals(rows, delay, seed=0):

@@ -85,6 +85,11 @@ class Issued(NamedTuple):
         """Whether the event is a label that has just come, and belongs to a uniform sample of all rows."""
         return self.block.tags["sampled"]
 
+    @property
+    def matured(self) -> Bools:
+        """Whether the event is a sampled label whose cohort is complete. It is `evidence` unless it looks picked."""
+        return self.block.tags["matured"]
+
     def events_by_part(self) -> tuple[Ints, Ints]:
         """Return the parts that have events here, and how many each has."""
         counts = np.bincount(self.part)

@@ -2,16 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
-from cpmon.plugin.prose import number
+from cpmon.plugin.prose import conditions
 
 Summary = Mapping[str, Any]
-
-_NAMED = 5
-"""A condition names this many of its values."""
 
 
 class Places:
@@ -31,8 +28,8 @@ class Places:
         return self._rises.get(incident["id"], math.inf) if incident["where"] else -1
 
     def words(self, incident: Summary) -> str:
-        found = (_condition(each, self._values(incident, each)) for each in incident["where"])
-        return ", and ".join(found) or "all traffic"
+        ordered = [{**each, "values": self._values(incident, each)} for each in incident["where"]]
+        return conditions(ordered) or "all traffic"
 
     def are_told(self, incident: Summary) -> bool:
         """Whether an incident's `what` names the worst value of each condition, or else its column."""
@@ -51,19 +48,3 @@ def _named(summary: Summary) -> Iterator[tuple[int, str, Summary]]:
             yield rank, name, figures
     for part in sorted((x for x in summary.get("parts", ()) if x.get("named_by")), key=lambda x: x["rank"]):
         yield from ((part["rank"], part[key], part) for key in ("group", "model_version") if part[key])
-
-
-def _condition(condition: Summary, values: Sequence[str]) -> str:
-    """Return a condition of `where` in words.
-
-    >>> _condition({"column": "age", "above": 0, "up_to": 17.5}, []), _condition({"column": "shop"}, "ab")
-    ('age above 0 up to 17.5', 'shop is a or b')
-    """
-    words = [str(condition["column"])]
-    if values:
-        *first, last = [*values[:_NAMED], *[f"{len(values) - _NAMED:,} more"] * (len(values) > _NAMED)]
-        words.append(f"is {', '.join(first)} or {last}" if first else f"is {last}")
-    for key in "above", "up_to":
-        if (bound := condition.get(key)) is not None:
-            words.append(f"{key.replace('_', ' ')} {number(float(bound))}")
-    return " ".join(words)

@@ -73,7 +73,7 @@ class Cases(Stateful):
         return not explained and standing_of(timelines, home, served).labels > 0
 
     def _explaining(self, episode: Episode) -> int | None:
-        """Return an open `slice` incident that accounts for an episode. It names the version, if just one of several fails."""
+        """Return an open `slice` incident that explains an episode. If one of several versions fails, it names that."""
         parts = self._timelines.parts_at(episode["home"])
         of_version = episode["rest_holds"] and not self._episodes.pools(episode["home"])
         for each in (x for x in self._incidents.listed if x["explains"] and x["holders"]):

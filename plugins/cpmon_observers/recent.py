@@ -14,7 +14,7 @@ ADVICE = "Look at the examples, and find what changed for these rows at that tim
 class Recent(Observer):
     """Counts the latest labels of each segment, class and group, by which the summary ranks them. It always runs.
 
-    A segment or class may be too rare for the sample that `slices` searches. If its misses rise, this opens the incident.
+    A segment or class may be too rare for the sample that `slices` searches. Then this opens its incident.
     """
 
     name = "recent"

@@ -25,7 +25,7 @@ from cpmon_observers.recent import TOPIC as OF_VALUES
 from cpmon_observers.reservoir import Reservoir, Rows
 from cpmon_observers.slices import words
 from cpmon_observers.slices.cases import Case, Look, look
-from cpmon_observers.slices.sample import NOT_JUDGED, sample_of
+from cpmon_observers.slices.sample import NO_SET, PICKED, sample_of
 from cpmon_observers.slices.weighing import rest_holds
 
 _DENSE, _LEAST_DENSE, _CELLS = 4096, 1024, 2**19
@@ -39,6 +39,7 @@ class Slices(Observer):
 
     name = "slices"
     state = {name: name for name in ("labels", "cases", "ended", "codes", "latest_part", "looked_at")}
+    state |= {"unsampled_until": "unsampled_until", "is_sampling": "is_sampling"}
 
     def __init__(self, setup: Setup, options: Any) -> None:
         super().__init__(setup, options)
@@ -51,6 +52,9 @@ class Slices(Observer):
         self.codes = np.zeros((0, 2), np.int64)
         """Those of each part's group and version."""
         self.latest_part = self.looked_at = 0
+        self.unsampled_until, self.is_sampling = -np.inf, False
+        """Labels with unequal propensities are sampled only once the rarest have begun to come. Earlier predictions
+        lack the others, which would then look like a new slice."""
 
     @classmethod
     def uses_features(cls, options: Any) -> bool:
@@ -62,7 +66,7 @@ class Slices(Observer):
         rows = calibration.rows
         if rows and calibration.missed is not None and not self.setup.grouped and not self.labels.rows():
             events = np.unique(np.linspace(0, len(rows) - 1, self._dense).astype(np.int64))
-            missed = np.full((len(events), 3), NOT_JUDGED, np.int8)
+            missed = np.full((len(events), 3), NO_SET, np.int8)
             missed[:, BASELINE] = calibration.missed[events]
             page = {"time": np.full(len(events), -np.inf), "position": events - len(rows), "missed": missed}
             page["values"] = self._columns.values(rows, events, np.zeros((len(events), 2), np.int64))
@@ -80,7 +84,8 @@ class Slices(Observer):
         self.codes[parts] = issued.codes[parts]
 
         def rows_of(events: Ints) -> Rows:
-            missed = np.where(issued.evidence[events], issued.missed[events], NOT_JUDGED).astype(np.int8)
+            missed = np.where(issued.evidence[events], issued.missed[events], PICKED).astype(np.int8)
+            missed[np.isnan(issued.size[events])] = NO_SET
             values = self._columns.values(issued.block, events, issued.codes[issued.part[events]])
             return {
                 "time": issued.time[events],
@@ -89,8 +94,12 @@ class Slices(Observer):
                 "values": values,
             }
 
-        judged = issued.evidence[:, 0] | issued.evidence[:, 2]
-        for event in self.labels.offer(np.flatnonzero(judged), rows_of):
+        if not self.is_sampling:
+            before = (issued.weight > 0) & (np.cumsum(issued.sampled) == 0)
+            self.unsampled_until = float(np.fmax.reduce(issued.time[before], initial=self.unsampled_until))
+            self.is_sampling = bool(issued.sampled.any())
+        events = np.flatnonzero(issued.matured)
+        for event in self.labels.offer(events[~(issued.time[events] < self.unsampled_until)], rows_of):
             # A replay sends one group after the other, so one may be far behind the rest, or ahead of them.
             if not (
                 self.setup.grouped

@@ -11,9 +11,12 @@ from cpmon.plugin import Array, Floats, Ints, kernel
 from cpmon_observers.reservoir import Rows, moments
 from cpmon_observers.timeline import DAY
 
-NOT_JUDGED = -1
+NO_SET, PICKED = -1, -2
+"""What `missed` holds where a label is no evidence on a method."""
 _FEWEST, _MOST = 20, 256
 """How many rows a stratum has, unless they share a timestamp."""
+_FAIR = 20
+"""A stratum counts if at most one of so many of its labels looks picked."""
 
 
 class Sample(NamedTuple):
@@ -46,14 +49,18 @@ class Sample(NamedTuple):
 
 def sample_of(rows: Rows, method: int) -> Sample | None:
     when, dated = moments(rows)
-    places = np.flatnonzero(rows["missed"][:, method] != NOT_JUDGED)
+    places = np.flatnonzero(rows["missed"][:, method] != NO_SET)
+    places = places[np.argsort(when[places], kind="stable")]
+    strata, picked = _strata(when[places], DAY if dated else np.inf), rows["missed"][places, method] == PICKED
+    # Where some labels look picked, the others lack a part of the traffic.
+    fair = ~picked & (_FAIR * np.bincount(strata, picked) <= np.bincount(strata))[strata]
+    places, strata = places[fair], strata[fair]
     if not len(places) or rows["position"][places].max() < 0:
         return None
-    places = places[np.argsort(when[places], kind="stable")]
     values = rows["values"].take(places, 0)
     missed, weight = rows["missed"][places, method].astype(np.float64), 1 / rows["chance"][places]
     order = rows["time"][places], rows["position"][places], when[places], dated
-    return Sample(places, values, missed, *order, _strata(when[places], DAY if dated else np.inf), weight)
+    return Sample(places, values, missed, *order, strata, weight)
 
 
 @kernel

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cpmon.plugin import Array, Bools, Floats, Ints, kernel, scan
+from cpmon_observers.columns import VERSION
 from cpmon_observers.evidence import with_odds
 
 RANKS = np.r_[0.005, 0.01, 0.02, np.linspace(0.04, 0.96, 25), 0.98, 0.99, 0.995]
@@ -21,6 +22,8 @@ _FEWEST, _CUT_ROWS, _EDGES = 8, 1024, 32
 _NEW = 20
 """A slice is new if it used to have less than its present share over this."""
 
+_OWN, _OWN_UNLESS_NEW, _ALL = range(3)
+"""Whose past a condition is held against. A version has that of the versions before it."""
 _BANDS, BAND_COST = (1, 2, 3, 5, 8), 1.5
 """A number's range with two ends spans so many bins, and pays so many nats more than one with a single end."""
 
@@ -131,7 +134,7 @@ def is_new(labels: float, past_labels: float, rows: float, past_rows: float) -> 
 
 @kernel
 def _consider(
-    best: Array, sums: Floats, low: int, high: int, cost: float, outcomes: Outcomes, alone: bool
+    best: Array, sums: Floats, low: int, high: int, cost: float, outcomes: Outcomes, past_of: int
 ) -> None:
     """Score a condition in each window. `sums[k]` has the labels, misses and expected misses below bin k."""
     last, alpha, everything = len(outcomes.rows) - 1, outcomes.alpha, len(sums) - 1
@@ -147,11 +150,10 @@ def _consider(
         past = sums[high + 1, last, 0] - sums[low, last, 0] - labels
         past_misses = sums[high + 1, last, 1] - sums[low, last, 1] - misses
         past_expected = sums[high + 1, last, 2] - sums[low, last, 2] - expected
-        if alone and is_new(labels, past, rows, past_rows):
-            past = labels / rows * past_rows
-            past_misses = past_expected = (
-                labels / rows * (sums[everything, last, 1] - sums[everything, window, 1])
-            )
+        if past_of == _ALL or (past_of == _OWN_UNLESS_NEW and is_new(labels, past, rows, past_rows)):
+            share = 1.0 if past_of == _ALL else labels / rows
+            past = share * past_rows
+            past_misses = past_expected = share * (sums[everything, last, 1] - sums[everything, window, 1])
         if past >= 1:
             usual = usual_rate(past_misses / past, expected / labels, past_expected / past, alpha)
             for kind in STRICT, LENIENT:
@@ -169,6 +171,7 @@ def best_conditions(table: Binned, outcomes: Outcomes, rows: Ints, alone: bool) 
     windows, best = len(outcomes.rows), np.zeros((len(table.sizes), 2), BEST)
     room, filled = np.empty((table.sizes.max() + 1, windows, 3)), np.empty(LAST + 1, np.int64)
     for j in np.flatnonzero(table.sizes > FIRST):
+        past_of = _ALL if j == VERSION else _OWN_UNLESS_NEW if alone else _OWN
         sums, bins, count = room[: table.sizes[j] + 1], table.bins[j], 0
         sums[:] = 0
         for i in rows:
@@ -187,12 +190,12 @@ def best_conditions(table: Binned, outcomes: Outcomes, rows: Ints, alone: bool) 
             if bin == RARE or sums[bin + 1, windows - 1, 0] == sums[bin, windows - 1, 0]:
                 continue
             if table.categorical[j] or bin == NULLS:
-                _consider(best[j], sums, bin, bin, 0.0, outcomes, alone)
+                _consider(best[j], sums, bin, bin, 0.0, outcomes, past_of)
             elif table.edges[j, bin - FIRST] < np.inf:
-                _consider(best[j], sums, FIRST, bin, 0.0, outcomes, alone)
-                _consider(best[j], sums, bin + 1, LAST, 0.0, outcomes, alone)
+                _consider(best[j], sums, FIRST, bin, 0.0, outcomes, past_of)
+                _consider(best[j], sums, bin + 1, LAST, 0.0, outcomes, past_of)
                 for width in _BANDS:
                     if width <= count:
-                        _consider(best[j], sums, filled[count - width] + 1, bin, BAND_COST, outcomes, alone)
+                        _consider(best[j], sums, filled[count - width] + 1, bin, BAND_COST, outcomes, past_of)
                 filled[count], count = bin, count + 1
     return best

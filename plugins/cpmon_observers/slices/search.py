@@ -77,7 +77,7 @@ class Search:
 
     def _cost(self, condition: Condition) -> float:
         is_band = (
-            FIRST < condition.low and condition.high < LAST and not self._table.categorical[condition.column]
+            condition.low > FIRST and condition.high < LAST and not self._table.categorical[condition.column]
         )
         return float(self._costs[condition.column] + scanning.BAND_COST * is_band)
 
