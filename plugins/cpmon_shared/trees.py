@@ -45,8 +45,8 @@ class Trees(Stateful):
         edges[:, 0], edges[:, -1] = -np.inf, np.inf
         fitted = _boost(edges, inputs, target - target.mean(), np.ones(len(edges)) * hurdles * target.var())
         self.columns, self.cuts, self.values, self.counts, self.sources = fitted
-        means = target[: len(target) // _PERIODS * _PERIODS].reshape(_PERIODS, -1).mean(axis=1)
-        between = means.var(ddof=1) * (len(target) // _PERIODS)
+        rows = len(target) // _PERIODS
+        between = target[: rows * _PERIODS].reshape(_PERIODS, rows).sum(axis=1).var(ddof=1) / max(rows, 1)
         self.runs = float(1 - 2 * target.var() / between) if between > 2 * target.var() else 0.0
 
     def predict(self, inputs: Array) -> Floats:

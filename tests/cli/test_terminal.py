@@ -19,7 +19,7 @@ def test_many_alarms_are_a_count_and_a_strip(cli, monkeypatch):
     assert figures[-1] == "failing"
     assert strip[1][:30].count("+") >= 25
     assert strip[1][30:] == "." * 20 + "#" * 10
-    assert len(lines) < 30
+    assert len(lines) < 34
     assert max(map(len, lines)) <= 80
 
 

@@ -43,7 +43,7 @@ def shown(capsys, monkeypatch):
 
 def test_open_incidents_come_first_and_say_when_where_what_and_what_to_do(shown, parse):
     result = replayed(*SCRIPT)
-    where = "shop is a, b, c, d, e or 2 more, and km above 0 up to 2.5"
+    where = "shop is a, b, c, d, e or 2 more, and km is above 0 and up to 2.5"
     in_order = "slice", "ince 24 Nov 2023 22:13 UTC", where, "data", "ince row 1,200", "x_age"
     closed = "Stuck.", "Unstick.", "coverage", "ince 14 Nov 2023 22:13 UTC, closed ", "all traffic"
     for text in " ".join(shown(result).split()), parse(report.html(result)).text:

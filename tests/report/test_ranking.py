@@ -95,7 +95,7 @@ def test_the_verdict_names_each_place_once():
     first = {"kind": "slice", "what": "Shop 7 misses.", "where": [{"column": "shop", "values": ["7"]}]}
     second = {"kind": "slice", "where": [{"column": "km", "above": 3}]}
     words = explanation.headline(replayed(first, second).summary)
-    assert words == "Shop 7 misses. 1 more incident is open, where km above 3."
+    assert words == "Shop 7 misses. 1 more incident is open, where km is above 3."
 
 
 @pytest.mark.slow

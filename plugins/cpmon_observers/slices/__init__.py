@@ -150,12 +150,14 @@ class Slices(Observer):
                     return
                 incidents.join(wide["id"])
                 case["incident"] = wide["id"]
-            elif not is_served and self._is_told(case):
+            elif self._is_told(case) and not is_served:
                 return
+            elif self._fails_overall(case) and not self._explains(case, inside, seen, []):
+                return  # it is only the worst of a wider failure, which is for the alarms to tell
             elif is_served and not self._fails_overall(case):
                 case["incident"] = incidents.open("slice", at=time, topic=self.name, **details)
             else:
-                case["incident"] = incidents.open(kind, at=time, topic=TOPIC, **details)
+                case["incident"] = incidents.open(kind, at=time, topic=TOPIC, **details | {"where": []})
             case["holds"] = True
 
         id = case["incident"] or 0
@@ -163,10 +165,8 @@ class Slices(Observer):
         alone = incident["holders"] <= case["holds"]
         if incident["kind"] == "slice":
             incidents.revise(id, **details, explains=self._explains(case, inside, seen, []))
-        elif alone or self._explains(
-            case, inside, seen, [x for x in incident["where"] if x not in case["where"]]
-        ):
-            incidents.revise(id, narrowed=details, **details if alone else {})
+        elif alone or self._explains(case, inside, seen, incident["where"]):
+            incidents.revise(id, narrowed=details)
         else:
             self._let_go(case, time, narrowed=None)
         if case["over"] and case["holds"]:
