@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from cpmon.plugin import Calibration, Issued, Observer, Review, Setup, hookimpl, prose
+from cpmon.plugin import Calibration, Ints, Issued, Observer, Review, Setup, hookimpl, prose
+from cpmon_observers import examples
+from cpmon_observers.columns import Columns
 from cpmon_shared.faults import Fault, Inspector
 
 _TOGETHER_ROWS, _TOGETHER_SECONDS = 200, 3600.0
@@ -74,17 +76,38 @@ class Data(Observer):
                 self._enrol(part, issued.names(part)[0])
         block, groups = issued.block, self.group_of[parts]
         if (groups == groups[0]).all():
-            pieces = [block]
+            pieces, places = [block], [np.arange(len(block))]
         else:
             rows = np.flatnonzero(~block.is_label)
             rows = rows[np.argsort(self.group_of[issued.part[rows]], kind="stable")]
             groups, starts = np.unique(self.group_of[issued.part[rows]], return_index=True)
-            pieces = [block.take(each) for each in np.split(rows, starts[1:])]
-        broken, categorical = np.zeros(len(block), np.bool_), self.setup.monitor.categorical
-        for group, piece in zip(groups.tolist(), pieces, strict=False):
-            inspector, event = self._inspectors[group], -1
-            while (event := inspector.advance(piece, event + 1, broken, categorical)) < len(piece):
-                self._settle(group, float(piece.tags["time"][event]))
+            places = np.split(rows, starts[1:])
+            pieces = [block.take(each) for each in places]
+        categorical = self.setup.monitor.categorical
+        for group, piece, events in zip(groups.tolist(), pieces, places, strict=False):
+            inspector, broken, start = self._inspectors[group], np.zeros(len(piece), np.bool_), 0
+            while start <= len(piece):
+                event = inspector.advance(piece, start, broken, categorical)
+                if self.cases:
+                    self._show(group, issued, events[start : event + 1][broken[start : event + 1]])
+                if event < len(piece):
+                    self._settle(group, float(piece.tags["time"][event]))
+                start = event + 1
+
+    def _show(self, group: int, issued: Issued, events: Ints) -> None:
+        """Give a group's incidents their first broken rows for examples."""
+        incidents, monitor = self.setup.incidents, self.setup.monitor
+        for case in (each for each in self.cases if str(group) in each["inputs"] and monitor.config.examples):
+            if len(some := events[: examples.MOST - case.get("shown", 0)][::-1]):
+                incident = next(each for each in incidents.listed if each["id"] == case["id"])
+                columns, names = Columns(self.setup), [incident["where"][0]["column"], monitor.config.by]
+                rows, method = (
+                    examples.rows_of(issued, some, columns),
+                    monitor.served(int(issued.part[some[0]])),
+                )
+                found = examples.examples_of(rows, method, [*filter(None, names)], columns, self.setup)
+                incidents.revise(case["id"], examples=found + incident["examples"][: case.get("shown", 0)])
+                case["shown"] = case.get("shown", 0) + len(some)
 
     @hookimpl
     def review(self, facts: Review) -> None:

@@ -139,3 +139,15 @@ def test_a_failure_that_is_over_keeps_rows_of_its_own_time():
     assert incident["closed"]
     assert len(incident["examples"]) == 20
     assert np.mean([5 <= int(each["id"]) // 300 < 9 for each in incident["examples"]]) >= 0.9
+
+
+@pytest.mark.parametrize("by", [None, "shop"])
+def test_a_broken_input_is_shown_on_the_rows_that_have_the_fault(by):
+    rng, log = np.random.default_rng(0), Traffic(300).log(12)
+    log = log.with_columns(x_age=rng.normal(40, 5, len(log)), shop=rng.choice(["a", "b"], len(log)))
+    broken = (pl.col("day") >= 9) & (pl.col("id") % 3 == 0)
+    log = log.with_columns(x_age=pl.when(broken).then(-999).otherwise("x_age"))
+    [incident] = replayed(log, by=by, calibration=None)["incidents"]
+    assert [(int(each["id"]) % 3, each["columns"]["x_age"]) for each in incident["examples"]] == [
+        (0, -999)
+    ] * 20

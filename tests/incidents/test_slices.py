@@ -358,3 +358,36 @@ def test_a_segment_too_rare_for_the_sample_fails_and_recovers():
     assert verdicts(days)[-1] == "o"
     assert incident["examples"]
     assert all(int(each["id"]) % 2000 == 0 for each in incident["examples"])
+
+
+@slow
+def test_calibrating_on_a_new_category_accepts_it():
+    new = (pl.col("day") >= 20) & (pl.col("id") % 40 == 0)
+    log = broken(
+        traffic().with_columns(x_city=pl.when(new).then(pl.lit("Kiel")).otherwise("x_city")), new, 20
+    )
+
+    def calibrating(monitor, day):
+        if day == 30:
+            monitor.calibrate(log.filter(pl.col("day").is_between(25, 29))[calibration().columns])
+
+    summaries = live_through(monitor_of(), log, calibrating)
+    assert (verdicts(summaries)[29], verdicts(summaries)[-5:]) == ("f", "ooooo")
+    assert len(summaries[-1]["incidents"]) == 1
+
+
+@slow
+def test_a_weak_class_that_the_calibration_lacked_is_no_incident():
+    rng, n = np.random.default_rng(0), 20_000
+    label = np.where((rng.random(n) < 0.02) & (np.arange(n) > 6000), 2, rng.integers(2, size=n))
+    scores = np.exp(2 * (np.arange(3) == label[:, None] % 2) + rng.normal(size=(n, 3)) - [0, 0, 3])
+    log = {f"p_c{k}": each for k, each in enumerate((scores / scores.sum(axis=1, keepdims=True)).T)}
+    summary = cpmon.replay(log | {"label": [f"c{k}" for k in label]}, method="split").summary
+    assert (summary["weak_classes"], summary["incidents"]) == (["c2"], [])
+
+
+@slow
+def test_the_worst_part_of_a_failure_on_all_rows_is_not_its_place():
+    log = broken(broken(traffic(), pl.lit(True), shift=1), pl.col("x_age") > 60, shift=2)
+    for found in incidents(log), live_through(monitor_of(), log)[-1]["incidents"]:
+        assert [(each["kind"], each["where"]) for each in found] == [("coverage", [])]

@@ -41,7 +41,8 @@ def test_a_store_whose_demand_triples_is_first_in_every_list(setting, capsys, pa
     printed, page = capsys.readouterr().out, parse(report.html(monitor)).text
     if setting == "segment":
         lists = [printed.split("worst segments")[1], page.split("The worst segments")[1]]
-        lists += ranks(summary, "segment", "segment")[:1]
+        lists += [*ranks(summary, "segment", "segment")[:1], explanation.headline(summary)]
+        assert summary["verdict"] == "failing"
         figures = summary["segments"][panel.broken]["baseline"]
         assert figures["recent_coverage"] < 0.3 < 0.7 < figures["coverage"]
     else:

@@ -25,9 +25,14 @@ class Case(TypedDict):
     figures: dict[str, Any]
     """A `Weighed`, and the miss rate of the `rest`."""
     over: str
-    """Empty, or else `healed` or `gone`."""
+    """Empty, or else `healed`, `gone` or `accepted`."""
+    until: list[float]
+    accepted: bool
+    """Whether it is a new slice that the user has since calibrated on."""
     incident: int | None
     holds: bool
+    is_news: bool
+    """Whether it has been found in this look."""
 
 
 class Look(NamedTuple):
@@ -63,13 +68,14 @@ def look(
         place = next((k for k, each in enumerate(rows) if _is_same(sample, finding, *each)), len(rows))
         if place == len(rows):
             new: Any = {"method": method, "raised": sample.mark_of(len(sample.missed) - 1), "over": ""}
-            cases.append(new | {"incident": None, "holds": False})
+            cases.append(new | {"incident": None, "holds": False, "accepted": False, "is_news": True})
             rows.append((cases[-1], finding.inside))
         if any(each is (case := rows[place][0]) for each in revised):
             case["also"].append(finding.where)
             continue
         case = rows[place][0]
         case["where"], case["since"], case["also"] = finding.where, sample.mark_of(finding.start), []
+        case["over"] = ""
         case["figures"], rows[place] = finding.weighed._asdict(), (case, finding.inside)
         revised.append(case)
 
@@ -80,7 +86,7 @@ def look(
             rate = figures["misses"] / figures["labels"]
             stop, healed, gone = course(sample, inside, start, figures["usual"], rate, figures["dispersion"])
             figures |= _counts(sample, inside, start, stop)
-            if not (healed or (gone and is_whole)):
+            if not (healed or (gone and is_whole) or case["accepted"]):
                 break
             excused[start:stop] |= inside[start:stop] & healed
             stops.append(min(stop, len(inside) - 1))
@@ -88,15 +94,14 @@ def look(
                 case["where"] = case["also"].pop(0)
                 rows[place] = case, (inside := columns.matches(sample.values, case["where"]))
             else:
-                case["over"] = "healed" if healed else "gone"
+                case["over"] = "healed" if healed else "gone" if gone else "accepted"
+                case["until"], case["accepted"] = sample.mark_of(stops[-1]), False
     ended = sample.mark_of(max(stops)) if stops else None
     return Look(sample, rows, any(each.of_parts for each in findings), excused, ended)
 
 
 def _is_same(sample: Sample, finding: Finding, case: Case, inside: Bools) -> bool:
-    """Whether a finding shares many misses with an open case, or had begun when that was found."""
-    if case["over"]:
-        return False
+    """Whether a finding shares many misses with a case, or had begun when that was found."""
     missed = sample.missed[finding.start :] * finding.inside[finding.start :]
     shared = 2 * missed @ inside[finding.start :] >= missed.sum()
     return bool(shared or finding.start <= sample.place_of(case["raised"]))

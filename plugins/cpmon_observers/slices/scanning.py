@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cpmon.plugin import Array, Bools, Floats, Ints, kernel, scan
-from cpmon_observers.columns import VERSION
+from cpmon_observers.columns import OUTCOME, VERSION
 from cpmon_observers.evidence import with_odds
 
 RANKS = np.r_[0.005, 0.01, 0.02, np.linspace(0.04, 0.96, 25), 0.98, 0.99, 0.995]
@@ -171,7 +171,9 @@ def best_conditions(table: Binned, outcomes: Outcomes, rows: Ints, alone: bool) 
     windows, best = len(outcomes.rows), np.zeros((len(table.sizes), 2), BEST)
     room, filled = np.empty((table.sizes.max() + 1, windows, 3)), np.empty(LAST + 1, np.int64)
     for j in np.flatnonzero(table.sizes > FIRST):
-        past_of = _ALL if j == VERSION else _OWN_UNLESS_NEW if alone else _OWN
+        # A class is never new to the model, however seldom it has come.
+        may_be_new = alone and not (j == OUTCOME and table.categorical[j])
+        past_of = _ALL if j == VERSION else _OWN_UNLESS_NEW if may_be_new else _OWN
         sums, bins, count = room[: table.sizes[j] + 1], table.bins[j], 0
         sums[:] = 0
         for i in rows:

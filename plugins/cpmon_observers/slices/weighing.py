@@ -185,6 +185,12 @@ def course(sample: Sample, inside: Bools, start: int, usual: float, rate: float,
     return Course(stop if gone else len(inside), False, bool(gone))
 
 
+def holds_from(sample: Sample, among: Bools, start: int, alpha: float) -> bool:
+    """Whether the rows `among` have been healthy from `start` on, but for luck."""
+    missed = sample.missed[start:][among[start:]]
+    return bool(missed.sum() <= len(missed) * with_odds(alpha, SLACK) + 3 * np.sqrt(len(missed) * alpha))
+
+
 def rest_holds(sample: Sample, inside: Bools, among: Bools, start: int, alpha: float) -> bool:
     """Whether a slice has most of the surplus of misses `among` some rows, and the others have not failed since."""
     missed, rest = sample.missed[start:], (among & ~inside)[start:]

@@ -9,30 +9,36 @@ from cpmon_observers.recent import ADVICE, CAUSE
 from cpmon_observers.slices.cases import Case
 from cpmon_observers.standing import interval
 
+_ENDINGS = {
+    "healed": "later labels show that these rows have recovered",
+    "gone": "such rows no longer come",
+    "accepted": "the calibration now has such rows",
+}
 
-def describe(case: Case, is_served: bool, setup: Setup) -> dict[str, Any]:
+
+def describe(case: Case, setup: Setup, is_served: bool, alone: bool, explains: bool) -> dict[str, Any]:
+    """Unless the slice `explains` the failure, it is only named as the worst of it.
+
+    Unless the case holds its incident `alone`, that outlasts it.
+    """
+    is_over = bool(case["over"]) and alone
     config, figures, (time, row) = setup.monitor.config, case["figures"], case["since"]
-    place, start = prose.conditions(case["where"]), prose.moment(time, int(row))
-    if is_served:
-        trouble = (
-            f"Coverage failed from {start}" if case["over"] else f"Coverage has been failing since {start}"
-        )
-    else:
-        trouble = f"The model {'was worse from' if case['over'] else 'has been worse since'} {start}"
+    verbs = ("Coverage has been failing since", "Coverage failed from")
+    verbs = verbs if is_served else ("The model has been worse since", "The model was worse from")
+    trouble = f"{verbs[is_over]} {prose.moment(time, int(row))}"
+    place = ", and also where ".join(prose.conditions(each) for each in (case["where"], *case["also"]))
     held = "" if is_served or case["over"] else ", and the served sets hold there only by adapting"
-    also = "".join(f", and also where {prose.conditions(each)}" for each in case["also"])
-    cause, advice = _diagnosis(case, setup)
+    cause, advice = _diagnosis(case, setup) if explains else ("", prose.REMEDIES["drift"])
     if case["over"]:
-        shown = (
-            "later labels show that it is over" if case["over"] == "healed" else "such rows no longer come"
-        )
-        advice = f"Nothing is urgent, since {shown}."
+        advice = f"Nothing is urgent, since {_ENDINGS[case['over']]}."
+        advice += "" if alone else " This closes once enough later labels are healthy."
     method = {SERVED_ALREADY: "logged", BASELINE: "baseline"}.get(case["method"], config.method)
     return {
         "since": time,
         "since_row": int(row),
-        "where": case["where"],
-        "what": f"{trouble} where {place}{also}{held}. {_shown(figures, prose.sets_of(method))}",
+        "where": case["where"] if explains else [],
+        "what": f"{trouble}{'' if explains else ', most of all'} where {place}{held}. "
+        + _shown(figures, prose.sets_of(method)),
         "cause": cause,
         "advice": advice,
     }
