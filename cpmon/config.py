@@ -1,7 +1,7 @@
 """A monitor's settings. Python, the command line and the service all end here."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -16,6 +16,20 @@ _UNITS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "week": 604_80
 
 def _split(names: Any) -> Any:
     return [name.strip() for name in names.split(",") if name.strip()] if isinstance(names, str) else names
+
+
+def class_names(given: Any) -> tuple[str, ...]:
+    """Read classes as they come: `cat,dog`, a list, or an array such as scikit-learn's `classes_`."""
+    listed = (
+        given.split(",") if isinstance(given, str) else given.tolist() if hasattr(given, "tolist") else given
+    )
+    names = tuple(
+        name.strip() if isinstance(name, str) else str(name).lower().removesuffix(".0")
+        for name in (listed if isinstance(listed, Iterable) else [listed])
+    )
+    if not all(names) or len(set(names)) < len(names):
+        raise ValueError("give each name once, as in cat,dog,fox")
+    return names
 
 
 def _several(alpha: Any) -> Any:
@@ -89,7 +103,11 @@ class Config(pydantic.BaseModel):
     id: Names = Field(("id",), min_length=1)
     prediction: str = "prediction"
     probabilities: str = Field("p_", min_length=1)
-    """What comes before the class in the name of a probability column."""
+    """What comes before the class in the name of a probability column, or one column that holds them all."""
+    logits: str | None = Field(None, min_length=1)
+    """The same for logits. By default it is `logit_`, for rows that have no probabilities."""
+    classes: Annotated[tuple[str, ...], pydantic.BeforeValidator(class_names)] = ()
+    """The names for a list or matrix of outputs, in order, or all those that the top few are drawn from."""
     features: Names = ("x_*",)
     lower: str = "lower"
     upper: str = "upper"
@@ -110,7 +128,21 @@ class Config(pydantic.BaseModel):
             )
         if len(self.alpha) != len({*self.alpha}):
             raise ValueError("an alpha is given twice")
+        if self.logits and self.probabilities != "p_":
+            raise ValueError("name either probabilities or logits, not both")
+        if len(self.classes) == 1:
+            raise ValueError("classes must name at least two, as in legit,fraud")
         return self
+
+    @property
+    def output_prefix(self) -> str:
+        """The name of a classifier's outputs, or what their columns start with."""
+        return self.logits or self.probabilities
+
+    @property
+    def spare_logits(self) -> str | None:
+        """The prefix to look for in rows without those, if the user has named none."""
+        return "logit_" if (self.logits, self.probabilities) == (None, "p_") else None
 
     def check_served(self, forecasts: bool) -> None:
         """Without `forecasts` the rows have no outputs to make sets from, and only the logged sets are watched."""

@@ -19,13 +19,14 @@ from cpmon.engine.records import MAX_WAITING
 from cpmon.errors import InputError, PluginError
 from cpmon.flow import Flow
 from cpmon.inputs import early
-from cpmon.inputs.columns import Header, discover
+from cpmon.inputs.columns import Header
 from cpmon.inputs.rows import read_rows
 from cpmon.inputs.single import UNUSUAL
 from cpmon.inputs.tables import Rows, as_text, to_frame
+from cpmon.inputs.task import discover
 from cpmon.inputs.vocabulary import LONGEST_NAME
 from cpmon.pipeline import pieces, queue
-from cpmon.pipeline.calibrator import Recalibration
+from cpmon.pipeline.calibrator import Recalibration, check_usable
 from cpmon.pipeline.results import Prediction, Receipt, identity, ids_of
 from cpmon.pipeline.router import unknown_version
 from cpmon.plugin.catalogue import Catalogue
@@ -58,8 +59,16 @@ class Runtime(Calls):
             if piece:
                 raise InputError(f"piece {piece[0]} of {piece[1]} has no rows")
             return _NOTHING
-        Header(frame.columns, self.config).require("label", "calibration rows need their outcome")
-        return self._call(0, lambda: self._calibrate(self._read(frame), piece))
+        (header := Header(frame.columns, self.config)).require("label", "calibration rows need their outcome")
+
+        def calibrate() -> Receipt:
+            receipt = self._calibrate(fields := self._read(frame), piece)
+            # Release 0.1.0 took such a call, so its journal may hold one.
+            if self.answer_log is None or self.answer_log.maps_columns:
+                check_usable(receipt, lambda: self.started.layout.advice(fields, header))
+            return receipt
+
+        return self._call(0, calibrate)
 
     def predict(self, rows: Rows) -> pl.DataFrame:
         frame = self._frame(rows)

@@ -3,6 +3,7 @@
 A column's reader returns floats and marks what it could not read. Null is NaN, and is not a fault here.
 """
 
+import ast
 import json
 import re
 import unicodedata
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
+from pydantic_core import from_json
 
 from cpmon.engine.jit import Bools, Floats
 from cpmon.engine.keys import key_of, keys_of
@@ -23,6 +25,8 @@ from cpmon.inputs.tables import as_text
 NULLS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>", "\\n")
 NAN = float("nan")
 _COUNT = re.compile(r"-?\d+(\.\d*)?([eE][+-]?\d+)?")
+_PYTHON_DICT = re.compile(r"\s*\[*\{('|\d+:|np\.)")
+_NUMPY_SCALAR = re.compile(r"\bnp\.\w+\(([^()]*)\)")
 
 
 class Cells(NamedTuple):
@@ -160,6 +164,21 @@ def is_categorical(column: pl.Series) -> bool | None:
     values, unreadable = numbers(column)
     text, readable = 0 if unreadable is None else unreadable.sum(), np.count_nonzero(~np.isnan(values))
     return bool(text > readable or column.dtype in (pl.Categorical, pl.Enum)) if text + readable else None
+
+
+def parsed(cell: Any) -> Any:
+    """Read text that holds JSON, dicts as pandas writes them, or numbers as NumPy does. Other cells stay."""
+    if not (isinstance(cell, str) and cell.lstrip().startswith(("[", "{"))):
+        return cell
+    try:
+        return from_json(cell)
+    except ValueError:
+        try:
+            if _PYTHON_DICT.match(cell):
+                return ast.literal_eval(_NUMPY_SCALAR.sub(r"\1", cell.strip()))
+            return [float(word) for word in cell.strip("[] ").replace(",", " ").split()]
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return cell
 
 
 def names_in(text: str | None) -> list[str] | None:

@@ -1,13 +1,14 @@
 """A classifier's classes, and which of them a label or a served set names."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from cpmon.engine.sets import CLASSES_PER_CELL, cell_count
 from cpmon.engine.state import Stateful
 from cpmon.errors import InputError
-from cpmon.inputs.cells import NAN, NULLS, names_in
+from cpmon.inputs.cells import NAN, NULLS, names_in, parsed
 from cpmon.inputs.tables import as_text
 
 MAX_CLASSES = 10_000
@@ -27,6 +28,8 @@ _FLAGS = {
     "positive": 1,
 }
 """A binary model's labels may only say whether it was the class that has the probability."""
+_MOST_ODD = 0.05
+"""The share of such labels that may be something else, such as a tie."""
 _OPPOSITES = {"1": "0", "true": "false", "yes": "no", "positive": "negative"}
 
 
@@ -43,6 +46,11 @@ def _plain(name: str) -> str:
         return as_text(float(name)) or name
     except ValueError:
         return name
+
+
+def is_list(label: str) -> bool:
+    """Whether a label is a list in JSON's or Python's spelling, and no name in brackets such as [other]."""
+    return isinstance(parsed(label), list) or (label.startswith("['") and label.endswith("']"))
 
 
 class Classes(Stateful):
@@ -63,13 +71,17 @@ class Classes(Stateful):
 
     @classmethod
     def binary(cls, positive: str, labels: Iterable[str]) -> "Classes":
-        """Return the classes behind a lone probability. The other is named as the labels name it."""
-        others = {_plain(label): label.strip() for label in labels if label.strip().lower() not in NULLS}
-        if (
-            others.pop(_plain(positive), None) is None
-            and len(others) > 1
-            and not others.keys() <= _FLAGS.keys()
-        ):
+        """Return the classes behind a lone probability. The other is named as the labels name it.
+
+        `labels` may be a mapping to their counts.
+        """
+        counts = Counter(labels)
+        others = {_plain(label): label.strip() for label in counts if label.strip().lower() not in NULLS}
+        unnamed = others.pop(_plain(positive), None) is None
+        odd = sum(count for label, count in counts.items() if _plain(label) in others.keys() - _FLAGS.keys())
+        if unnamed and odd <= _MOST_ODD * counts.total():
+            others = {plain: label for plain, label in others.items() if plain in _FLAGS}
+        if unnamed and len(others) > 1 and not others.keys() <= _FLAGS.keys():
             named = ", ".join(map(repr, list(others.values())[:5]))
             raise InputError(
                 f"the one probability is that of {positive!r}, but the labels are {named}; "
@@ -138,6 +150,17 @@ class Classes(Stateful):
             self.names[0], self.kind, self._exact = label.strip(), "binary", {}
             return 0
         return 0 if self.kind == "rest" else -1
+
+    def place(self, name: str) -> int:
+        """Return the class that an output names, or -1."""
+        self.index(None)
+        return self._exact[name] if name in self._exact else self._loose.get(_plain(name), -1)
+
+    def of_label(self, label: str | None, learn: bool = True) -> float:
+        """As `index`, where a list of one class is that class. Any other list raises `ValueError`."""
+        if label and label.startswith("[") and self.place(label) < 0 and is_list(label):
+            (label,) = list(names_in(label) or [])
+        return self.index(label, learn)
 
     def bits(self, text: str | None, learn: bool = True) -> list[float]:
         """Return a served set as cells."""

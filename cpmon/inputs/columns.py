@@ -1,14 +1,14 @@
-"""Finds the columns by name, and from them the task."""
+"""Finds the columns by name."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 import polars as pl
 
 from cpmon.config import Config
 from cpmon.errors import InputError
 from cpmon.inputs import cells
-from cpmon.inputs.classes import Classes
 from cpmon.inputs.names import ROLES, plain
 
 MAX_FEATURES = 5000
@@ -29,7 +29,7 @@ class Header:
         spellings = self._spellings.get(plain(name), [])
         if len(spellings) <= 1:
             return spellings[0] if spellings else None
-        if name in spellings and plain(name).startswith(plain(self._config.probabilities)):
+        if name in spellings and plain(name).startswith(plain(self._config.output_prefix)):
             return name
         raise InputError(
             f"the columns {' and '.join(map(repr, spellings))} both match {name!r}; drop or rename one"
@@ -38,7 +38,9 @@ class Header:
     def role(self, role: str) -> str | None:
         """Return the column that plays one of the `ROLES`, or else the column of that name."""
         name = getattr(self._config, role) if role in ROLES else role
-        return None if name is None else self.find(name)
+        if name is None or (role == "prediction" and plain(name) == plain(self._config.output_prefix)):
+            return None
+        return self.find(name)
 
     def ids(self, purpose: str | None = None) -> list[str]:
         """Return the columns that make up the id. They may all be absent, unless they are needed for a purpose."""
@@ -77,11 +79,32 @@ class Header:
         shown = ", ".join(repr(name[:60]) for name in self.names[:30])
         return f"the rows have {shown or 'no columns'}{', ...' if len(self.names) > 30 else ''}"
 
-    def probabilities(self) -> dict[str, str]:
-        """Return the probability column of each class."""
-        prefix, taken = plain(self._config.probabilities), self.known()
-        found = [name for name in self.names if plain(name).startswith(prefix) and name not in taken]
-        return {name.strip()[len(prefix) :].strip() or name.strip(): name for name in found}
+    @cached_property
+    def prefix(self) -> str:
+        """What the columns of a classifier's outputs start with."""
+        named, spare = self._config.output_prefix, self._config.spare_logits
+        return spare if spare and not self._starting(named) and self._starting(spare) else named
+
+    @property
+    def has_logits(self) -> bool:
+        return self.prefix in (self._config.logits, self._config.spare_logits)
+
+    def outputs(self) -> dict[str, str]:
+        """Return the column of each class's probability or logit. `classes` names columns that are numbered."""
+        start, classes = len(plain(self.prefix)), self._config.classes
+        found = {name.strip()[start:].strip() or name.strip(): name for name in self._starting(self.prefix)}
+        numbers = [str(place) for place in range(len(classes))]
+        if found.keys() == set(numbers) != set(classes):
+            return {name: found[number] for name, number in zip(classes, numbers, strict=True)}
+        return found
+
+    def all_outputs(self) -> str | None:
+        """Return the column that holds the outputs by itself, if the prefix is a column's whole name."""
+        return None if (name := self.find(self.prefix)) in self.known() else name
+
+    def _starting(self, prefix: str) -> list[str]:
+        prefix, taken = plain(prefix), self.known()
+        return [name for name in self.names if plain(name).startswith(prefix) and name not in taken]
 
     def features(self) -> list[str]:
         """Return the features in the order of their names, so that the order of columns changes nothing."""
@@ -111,46 +134,3 @@ def joined_id(frame: pl.DataFrame, columns: list[str], separator: str) -> pl.Ser
         return frame[columns[0]]
     parts = [cells.texts(frame[name]).str.strip_chars() for name in columns]
     return pl.select(pl.concat_str(parts, separator=separator)).to_series()
-
-
-def discover(frame: pl.DataFrame, config: Config) -> tuple[Classes | None, bool]:
-    """Return the classes, or None for regression, and whether there are outputs to make sets from."""
-    header = Header(frame.columns, config)
-    header.check_renamed("prediction")
-    probabilities, prediction = header.probabilities(), header.role("prediction")
-    if probabilities and prediction and config.prediction == "prediction":
-        if _names_classes(frame[prediction], list(probabilities)):
-            prediction = None
-        else:
-            raise InputError(
-                f"the rows have both {prediction!r} and probabilities such as {next(iter(probabilities.values()))!r}, "
-                "so the task is unclear. Drop one, or give another prefix for probabilities with --probabilities"
-            )
-    if prediction:
-        return None, True
-    if len(probabilities) == 1:
-        label = header.role("label")
-        labels = cells.texts(frame[label]).drop_nulls().unique().sort().head(100).to_list() if label else []
-        return Classes.binary(next(iter(probabilities)), labels), True
-    if probabilities:
-        return Classes(list(probabilities)), True
-    if header.role("set"):
-        return Classes([], "growing"), False
-    if header.role("lower") or header.role("upper"):
-        return None, config.score is not None
-    raise InputError(
-        f"no model output found; {header.listing()}. Give {config.prediction!r} for regression (or name it with "
-        f"--prediction or prediction=), '{config.probabilities}<class>' for each class, or the served "
-        f"{config.lower!r} and {config.upper!r}, or {config.set!r}"
-    )
-
-
-def _names_classes(column: pl.Series, names: list[str]) -> bool:
-    """Whether a prediction column only holds the predicted class, as classifiers often log it."""
-    predicted = cells.texts(column).drop_nulls().unique()
-    if len(predicted) > max(len(names), 2):
-        return False
-    if len(names) == 1:
-        return cells.is_categorical(column) is not False or set(predicted) <= {"0", "1", "true", "false"}
-    classes = Classes(names)
-    return all(classes.index(value) >= 0 for value in predicted)

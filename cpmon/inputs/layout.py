@@ -32,7 +32,7 @@ from cpmon.engine.ledger import Shape
 from cpmon.engine.sets import CELLS
 from cpmon.engine.state import Stateful, duplicate
 from cpmon.errors import CpmonError, InputError, PluginError
-from cpmon.inputs import cells
+from cpmon.inputs import cells, outputs
 from cpmon.inputs.cells import NAN, Cells
 from cpmon.inputs.classes import Classes
 from cpmon.inputs.columns import ID_SEPARATOR, Header, joined_id
@@ -187,10 +187,19 @@ class Layout(Stateful):
                 found[field] = name or header.require(feature, "a feature of this monitor")
         return found
 
+    def packed(self, header: Header) -> str | None:
+        """Return the column that holds the outputs for all classes, if there is one."""
+        if not (self.classes and self.forecasts and (name := header.all_outputs())):
+            return None
+        # A lone probability whose class has no name goes by its column's.
+        return None if self.classes.kind != "listed" and self.classes.place(name) == 1 else name
+
     def _probabilities(self, header: Header, classes: Classes) -> dict[int, str]:
+        if name := self.packed(header):
+            return {VALUES: name}
         skipped = 0 if classes.kind == "listed" else 1
-        wanted = [self.config.probabilities + name for name in classes.names[skipped:]]
-        given = header.probabilities()
+        wanted = [header.prefix + name for name in classes.names[skipped:]]
+        given = header.outputs()
         found = {
             field: given.get(name) or header.require(column, "a class of this monitor")
             for field, name, column in zip(
@@ -207,19 +216,39 @@ class Layout(Stateful):
         """Return the fields of predictions, with the labels that they carry."""
         header = Header(frame.columns, self.config)
         sources = self.sources(header)
-        derived = self._derive(frame)
+        derived, logits = self._derive(frame), bool(self.classes and self.forecasts and header.has_logits)
         fields = self._blank(frame, header, PREDICTION, {*sources, *derived}, self.width)
         for field, column in derived.items():
             fields[field] = column
-        self._fill(fields, frame, sources)
+        if self.classes and (packed := self.packed(header)):
+            fields[VALUES : self.logged_at] = outputs.unpack(frame[packed], self.classes, logits)
+            self._fill(fields, frame, {field: name for field, name in sources.items() if field != VALUES})
+        else:
+            self._fill(fields, frame, sources)
         if not self.classes and self.logged_at in sources:
             self._open_bounds(fields, [frame[sources[self.logged_at + side]] for side in (0, 1)])
         if self.forecasts and VALUES not in sources:
             # A lone probability leaves the rest to the other class; bounds alone imply their middle.
             fields[VALUES] = (
-                1 - fields[VALUES + 1] if self.classes else fields[VALUES + 1 : VALUES + 3].mean(axis=0)
+                outputs.first_of_two(fields[VALUES + 1], logits)
+                if self.classes
+                else fields[VALUES + 1 : VALUES + 3].mean(axis=0)
             )
+        if logits:
+            fields[VALUES : self.logged_at] = outputs.softmax(fields[VALUES : self.logged_at])
         return fields
+
+    def advice(self, fields: Floats, header: Header) -> str:
+        """Say what is wrong with the outputs of these rows, if most of them are unusable for one reason."""
+        if not self.classes:
+            texts = self.forecasts and 2 * np.count_nonzero(fields[FAULT] == VALUES) > fields.shape[1]
+            return "The predictions are no numbers; a classifier needs its probabilities or logits." * bool(
+                texts
+            )
+        scores = fields[VALUES : self.logged_at]
+        if len(scores) == 2 and np.allclose(scores.sum(axis=0), 1, equal_nan=True):
+            scores = scores[1:]
+        return outputs.misread(scores, header.has_logits) if scores.size else ""
 
     def read_labels(self, frame: pl.DataFrame) -> Floats:
         """Return the fields of labels that come apart from their predictions. They stop before the values."""
@@ -290,7 +319,7 @@ class Layout(Stateful):
         if self.is_named(field):
             return cells.by_value(cells.texts(column).fill_null(""), partial(self.code, field))
         if self.classes and field == LABEL:
-            return cells.by_value(column, self.classes.index)
+            return cells.by_value(column, self.classes.of_label)
         if self.classes and field == self.logged_at:
             return cells.by_value(column, self.classes.bits, self.cells)
         return (

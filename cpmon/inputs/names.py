@@ -20,7 +20,8 @@ class Names:
     """Tells what a column is to a monitor, from its name alone."""
 
     def __init__(self, config: Config) -> None:
-        self.prefix = plain(config.probabilities)
+        self.prefix = plain(config.output_prefix)
+        self._prefixes = (self.prefix, *filter(None, [config.spare_logits]))
         self.patterns = [plain(pattern) for pattern in config.features]
         self._roles: dict[str, set[str]] = {}
         for role in ("id", *ROLES):
@@ -37,13 +38,13 @@ class Names:
         return {name for role in roles for name in self._roles[role]}
 
     def has_outputs(self, columns: Iterable[str]) -> bool:
-        return any(name in self.outputs or name.startswith(self.prefix) for name in map(plain, columns))
+        return any(name in self.outputs or name.startswith(self._prefixes) for name in map(plain, columns))
 
     def is_feature(self, name: str) -> bool:
         return any(fnmatchcase(plain(name), pattern) or plain(name) == pattern for pattern in self.patterns)
 
     def is_known(self, name: str) -> bool:
-        return plain(name) in self.named or plain(name).startswith(self.prefix) or self.is_feature(name)
+        return plain(name) in self.named or plain(name).startswith(self._prefixes) or self.is_feature(name)
 
     def reaches_into(self, name: str) -> bool:
         """Whether a setting names a part of this column, as `interval.0` does of `interval`."""

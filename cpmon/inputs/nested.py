@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import polars as pl
-from pydantic_core import from_json
 
 from cpmon.config import Config
 from cpmon.errors import InputError
 from cpmon.inputs import cells
+from cpmon.inputs.cells import parsed
 from cpmon.inputs.names import Names, plain
+from cpmon.inputs.outputs import first_of_two, is_packed
 from cpmon.inputs.tables import MAX_COLUMNS, to_frame
 
 
@@ -33,14 +34,18 @@ def flatten(name: str, value: Any, whole: set[str]) -> Iterator[tuple[str, Any]]
 class Mapper:
     """Spreads the nested columns that the settings ask for, and names the classes of probabilities.
 
+    A column that holds all of a row's probabilities or logits stays whole, for the `Layout` to read, unless
+    it has bare lists that the `classes` of `--read` are to name.
+
     `known` are the columns of a running monitor, which later rows must match. A column that it reads whole
     stays whole, and a part that it reads is null where a value lacks it.
     """
 
     def __init__(self, config: Config, classes: Sequence[str] = (), known: Sequence[str] = ()) -> None:
-        self.names, self._prefix, self._classes = Names(config), config.probabilities.strip(), list(classes)
+        self.names, self._prefix, self._classes = Names(config), config.output_prefix.strip(), list(classes)
+        self._logits = config.logits is not None
         self._single = self.names.of("prediction", "lower", "upper") | {self.names.prefix}
-        self.whole = self.names.of("set")
+        self.whole = self.names.of("set") | {self.names.prefix}
         self._known = set(map(plain, known))
         self._known_parts: dict[str, list[str]] = {}
         """The known paths below each column's name."""
@@ -55,7 +60,12 @@ class Mapper:
         return self._is_value(name) or self.names.reaches_into(name)
 
     def spreads(self, column: pl.Series) -> bool:
-        return self.wants(column.name) and (plain(column.name) in self._known_parts or is_nested(column))
+        if not self.wants(column.name) or self._is_packed(column):
+            return False
+        return plain(column.name) in self._known_parts or is_nested(column)
+
+    def _is_packed(self, column: pl.Series) -> bool:
+        return plain(column.name) == self.names.prefix and is_packed(column, named_only=bool(self._classes))
 
     def reshapes(self, columns: Sequence[str]) -> bool:
         """Whether rows may need mapping for the names of their columns alone, whatever these hold."""
@@ -64,7 +74,7 @@ class Mapper:
         return (
             any(self.names.reaches_into(name) or plain(name) in self._known_parts for name in columns)
             or any(map(self._role_in_words, new))
-            or (has_vector and any(map(self._is_class, new)))
+            or (has_vector and any(self._is_class(name) and plain(name) != self.names.prefix for name in new))
         )
 
     def __call__(self, frame: pl.DataFrame, most_empty: float = math.inf) -> pl.DataFrame:
@@ -75,7 +85,7 @@ class Mapper:
             parts = [column]
             if self.spreads(column):
                 parts = self._spread(column, room)
-                expected += self._known_parts.get(plain(column.name), ())
+                expected += self._expected(column.name, parts)
                 expected += [column.name] if plain(column.name) in self._known else []
             columns |= {part.name: part for part in parts if part.name not in columns}
         present = set(map(plain, columns))
@@ -88,6 +98,13 @@ class Mapper:
                 columns[role] = columns.pop(name).alias(role)
                 present.add(role)
         return pl.DataFrame(self._with_classes(list(columns.values())))
+
+    def _expected(self, name: str, parts: list[pl.Series]) -> list[str]:
+        """Return the known paths below a column. Classes that come in one cell need no columns of their own."""
+        paths = self._known_parts.get(plain(name), [])
+        if any(map(self._is_packed, parts)):
+            return [path for path in paths if not self._is_class(path)]
+        return paths
 
     def _is_value(self, name: str) -> bool:
         return plain(name) in self._single or self.names.is_feature(name)
@@ -113,14 +130,16 @@ class Mapper:
             paths = [name] if width == 1 else [f"{name}.{place}" for place in range(width)]
             return [lists.list.get(place, null_on_oob=True).alias(path) for place, path in enumerate(paths)]
         values = map(parsed, column.to_list())
-        rows = [{} if value is None else dict(flatten(name, value, self.whole)) for value in values]
+        whole = self.whole - ({self.names.prefix} & {plain(name)})
+        rows = [{} if value is None else dict(flatten(name, value, whole)) for value in values]
         width = len({path for row in rows for path in row})
         _check_width(name, width, min(max(4 * max(map(len, rows), default=0), 1000), MAX_COLUMNS))
         room.take(name, width * len(rows) - sum(map(len, rows)))
         parts: list[pl.Series] = []
         for part in to_frame(rows).get_columns():
             # A part may be text that holds JSON in turn.
-            parts += self._spread(part, room) if self.wants(part.name) and is_nested(part) else [part]
+            nested = self.wants(part.name) and is_nested(part) and not self._is_packed(part)
+            parts += self._spread(part, room) if nested else [part]
         return parts or [column]
 
     def _with_classes(self, columns: list[pl.Series]) -> list[pl.Series]:
@@ -135,12 +154,13 @@ class Mapper:
         if parts:
             by_class = self._vector(parts)
         elif lone is not None:
-            by_class = self._lone(lone)
+            by_class = {"": lone} if self._is_packed(lone) else self._lone(lone)
         else:
             return columns
         # What merely starts like the column would pass for a class.
-        kept = {c.name: c for c in columns if not self._is_class(c.name) or plain(c.name) in self._known}
-        kept |= {self._prefix + name: column for name, column in by_class.items()}
+        stays = self._known | ({prefix} if "" in by_class else set())
+        kept = {c.name: c for c in columns if not self._is_class(c.name) or plain(c.name) in stays}
+        kept |= {self._prefix + name: column for name, column in by_class.items() if name}
         return [column.alias(name) for name, column in kept.items()]
 
     def _vector(self, parts: dict[str, pl.Series]) -> dict[str, pl.Series]:
@@ -163,7 +183,8 @@ class Mapper:
             )
         if len(self._classes) < 2:
             return {"".join(self._classes): column}
-        return {self._classes[0]: pl.Series(1 - cells.numbers(column).values), self._classes[1]: column}
+        first = first_of_two(cells.numbers(column).values, self._logits)
+        return {self._classes[0]: pl.Series(first), self._classes[1]: column}
 
 
 def _check_width(name: str, width: int, most: int) -> None:
@@ -189,19 +210,6 @@ def is_nested(column: pl.Series) -> bool:
         first = column.first(ignore_nulls=True) if column.has_nulls() or not len(column) else column.item(0)
         return isinstance(parsed(first), list | dict)
     return dtype.is_nested()
-
-
-def parsed(cell: Any) -> Any:
-    """Read text that holds JSON, or numbers as NumPy prints them. Any other cell stays as it is."""
-    if not (isinstance(cell, str) and cell.lstrip().startswith(("[", "{"))):
-        return cell
-    try:
-        return from_json(cell)
-    except ValueError:
-        try:
-            return [float(word) for word in cell.strip("[] ").replace(",", " ").split()]
-        except ValueError:
-            return cell
 
 
 def _unwrapped(cell: Any) -> Any:

@@ -8,12 +8,12 @@ import polars as pl
 
 from cpmon.config import Config
 from cpmon.inputs.names import ROLES
-from cpmon.inputs.nested import Mapper, is_nested
+from cpmon.inputs.nested import Mapper
 from cpmon.inputs.tables import Rows, to_frame
 
 MAX_EMPTY_CELLS = 8_000_000
 """How many nulls a call may gain where some rows lack parts that others have."""
-_NAMING = ("id", "probabilities", "features", *ROLES)
+_NAMING = ("id", "probabilities", "logits", "features", *ROLES)
 _naming_of = attrgetter(*_NAMING)
 
 
@@ -27,7 +27,7 @@ def read_rows(rows: Rows, config: Config, known: tuple[str, ...] = ()) -> pl.Dat
     """
     frame = to_frame(rows)
     mapper, by_name, wanted = _plan(_naming_of(config), known, tuple(frame.columns))
-    if by_name or any(is_nested(frame.to_series(place)) for place in wanted):
+    if by_name or any(mapper.spreads(frame.to_series(place)) for place in wanted):
         return mapper(frame, MAX_EMPTY_CELLS)
     return frame
 

@@ -13,11 +13,10 @@ import numpy as np
 
 from cpmon.engine.events import KEY, LABEL, LABEL_TIME, LONE_LABEL, PREDICTION, TIME, VALUES
 from cpmon.engine.keys import key_of
-from cpmon.inputs import cells
-from cpmon.inputs.cells import NAN
+from cpmon.inputs import cells, outputs
+from cpmon.inputs.cells import NAN, parsed
 from cpmon.inputs.columns import ID_SEPARATOR, Header
 from cpmon.inputs.layout import Layout
-from cpmon.inputs.nested import parsed
 from cpmon.inputs.rows import reshapes
 from cpmon.inputs.tables import as_text
 
@@ -58,10 +57,13 @@ class SingleRows:
         self._blank = [PREDICTION, 0.0] + [NAN] * (layout.width - KEY)
         self._label_blank = [LONE_LABEL, *self._blank[1:]]
         classes = layout.classes
-        self._label = _number if classes is None else lambda value: classes.index(as_text(value), learn=False)
+        self._label = (
+            _number if classes is None else lambda value: classes.of_label(as_text(value), learn=False)
+        )
         self._id: Callable[[Mapping[str, Any]], Any] | None = None
         self._set: str | None = None
-        self._binary = False
+        self._packed: str | None = None
+        self._binary = self._logits = False
         self.fresh: dict[int, str | None] = {}
         """The categories of the last row that the layout has yet to note, by feature."""
         parts = Header(layout.config.id, layout.config)
@@ -76,7 +78,9 @@ class SingleRows:
             value = row[key]
             event[field] = value if type(value) is float and read is _number else read(value)
         if self._binary:
-            event[VALUES] = 1 - event[VALUES + 1]
+            event[VALUES] = 0.0 if self._logits else 1 - event[VALUES + 1]
+        if self._packed is not None or self._logits:
+            self._put_outputs(row, event)
         if self._set is not None and (layout := self._layout).classes:
             event[layout.logged_at : layout.needs_at] = layout.classes.bits(
                 as_text(row[self._set]), learn=False
@@ -84,6 +88,14 @@ class SingleRows:
         name = None if self._id is None else self._id(row)
         event[KEY], event[KEY + 1] = _key(name) if self._time_at is None else self._timed_key(name)
         return name, event
+
+    def _put_outputs(self, row: Mapping[str, Any], event: list[float]) -> None:
+        classes, place = self._layout.classes, slice(VALUES, self._layout.logged_at)
+        if classes and self._packed is not None:
+            scores = outputs.unpack_one(row[self._packed], classes, self._logits)
+        else:
+            scores = np.array(event[place])
+        event[place] = (outputs.softmax(scores) if self._logits else scores).tolist()
 
     def label(self, name: Any, label: Any) -> list[float]:
         event = self._label_blank.copy()
@@ -108,6 +120,8 @@ class SingleRows:
             raise TypeError("some fields are computed from the frame")
         self._id = itemgetter(*ids) if (ids := header.ids()) else None
         self._set = sources.pop(layout.logged_at, None) if layout.classes else None
+        self._packed = sources.pop(VALUES) if layout.packed(header) else None
+        self._logits = bool(layout.classes and layout.forecasts and header.has_logits)
         self._steps = [(field, name, self._reader(field)) for field, name in sources.items()]
         self._keys = keys
 

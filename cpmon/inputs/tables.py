@@ -63,8 +63,9 @@ def _series(name: str, values: Any) -> pl.Series:
 
     values = list(values)
     types = set(map(type, values)) - {type(None)}
-    if any(issubclass(kind, np.generic | np.ndarray) for kind in types):
-        return _series(name, [value.tolist() if hasattr(value, "tolist") else value for value in values])
+    if any(hasattr(kind, "tolist") for kind in types):
+        values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+        types = set(map(type, values)) - {type(None)}
     try:
         if types == {int, float} and all(abs(value) < 2**53 for value in values if type(value) is int):
             return pl.Series(name, values, pl.Float64)
@@ -90,5 +91,14 @@ def as_text(value: Any) -> str | None:
     if isinstance(value, float | np.floating) and value.is_integer():
         return str(int(value))
     if isinstance(value, list | tuple | set | frozenset | dict):
-        return json.dumps(value if isinstance(value, dict) else list(value), default=str)
+        plain = {_key(key): item for key, item in value.items()} if isinstance(value, dict) else list(value)
+        return json.dumps(plain, default=_for_json)
     return str(value)
+
+
+def _key(key: Any) -> Any:
+    return key if isinstance(key, str | int | float | None) else as_text(key)
+
+
+def _for_json(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.number | np.ndarray) else str(value)

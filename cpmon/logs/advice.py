@@ -5,8 +5,9 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from cpmon.inputs.cells import parsed
 from cpmon.inputs.names import Names, plain
-from cpmon.inputs.nested import flatten, parsed
+from cpmon.inputs.nested import flatten
 from cpmon.inputs.tables import as_text
 
 
@@ -24,7 +25,7 @@ def no_outputs(row: Mapping[str, Any], names: Names) -> str:
     return (
         f"no model output found: there is no column {', '.join(wanted)} or '{names.prefix}<class>'. "
         f"The first row has {shown or 'nothing'}{', ...' * (len(fields) > 40)}. "
-        "Name the outputs with --prediction, --probabilities, --lower and --upper, or --set"
+        "Name the outputs with --prediction, --probabilities, --logits, --lower and --upper, or --set"
         + (f"; for a start: {flags}" if flags else "")
     )
 
@@ -41,6 +42,8 @@ def _number(value: Any) -> float | None:
 
 
 def _suggestion(numbers: dict[str, float]) -> list[str]:
+    if ranked := [name for name in numbers if name.endswith(".0.score")]:
+        return ["--probabilities", ranked[0].removesuffix(".0.score")]
     groups: dict[str, list[str]] = {}
     for name in numbers:
         groups.setdefault(name.rpartition(".")[0], []).append(name)
@@ -49,6 +52,8 @@ def _suggestion(numbers: dict[str, float]) -> list[str]:
         values = [numbers[name] for name in members]
         if min(values) >= 0 and abs(sum(values) - 1) < 1e-3:
             return ["--probabilities", group]
+        if "logit" in plain(group):
+            return ["--logits", group]
         if len(values) == 2 and values[0] <= values[1] and not flags:
             flags = ["--lower", members[0], "--upper", members[1]]
         else:

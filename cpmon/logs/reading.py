@@ -10,9 +10,8 @@ from zoneinfo import ZoneInfo
 
 import pydantic
 
-from cpmon.config import validated
+from cpmon.config import class_names, validated
 from cpmon.errors import InputError
-from cpmon.inputs.tables import as_text
 from cpmon.plugin.catalogue import Catalogue
 from cpmon.plugin.formats import LogFormat
 
@@ -77,12 +76,8 @@ class Reading(pydantic.BaseModel):
 
     @pydantic.field_validator("classes", "inputs", "outputs", mode="before")
     @classmethod
-    def _distinct_names(cls, given: Any) -> list[str]:
-        listed = given if isinstance(given, list | tuple) else (as_text(given) or "").split(",")
-        names = [(as_text(name) or "").strip() for name in listed]
-        if not all(names) or len(set(names)) < len(names):
-            raise ValueError("give each name once, as in cat,dog,fox")
-        return names
+    def _distinct_names(cls, given: Any) -> tuple[str, ...]:
+        return class_names(given)
 
 
 def settle(format: str | None, given: Mapping[str, Any]) -> tuple[Reading, LogFormat | None]:

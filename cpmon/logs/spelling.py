@@ -9,6 +9,7 @@ import polars as pl
 from cpmon.errors import InputError
 from cpmon.inputs import cells, dates
 from cpmon.inputs.names import Names, plain
+from cpmon.inputs.outputs import is_packed
 from cpmon.logs.reading import Findings, Reading
 
 _NUMBER = {
@@ -41,6 +42,8 @@ class Spelling:
                 changed.append(self._times(column))
             elif name in names.of("id"):
                 changed.append(self._ids(column))
+            elif name == names.prefix and is_packed(column):
+                continue
             elif column.dtype == pl.String and name not in names.keys:
                 numbers.append(_without_nulls(column) if name in names.of("lower", "upper") else column)
         respelled = {column.name: column for column in (*changed, *numbers, *self._numbers(numbers))}

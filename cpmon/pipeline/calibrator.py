@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 from cpmon.engine.jit import Ints
 from cpmon.engine.state import Stateful
+from cpmon.errors import InputError
 from cpmon.pipeline.backlog import Notice
 from cpmon.pipeline.parts import Part, Stages
 from cpmon.pipeline.pipeline import Pipeline
 from cpmon.pipeline.recent import RecentLabels
+from cpmon.pipeline.results import Receipt
 from cpmon.pipeline.sample import MOST, Rows, Sample, ten_misses, usual_size
 from cpmon.plugin.observers import Calibration
 
@@ -33,6 +35,12 @@ class Recalibration(NamedTuple):
                 f"rows, and {short[0]['needed']:,} are needed. The calibration in use stays."
             )
         return notes
+
+
+def check_usable(receipt: Receipt, advice: Callable[[], str]) -> None:
+    """Refuse calibration rows of which none was accepted."""
+    if not receipt.accepted:
+        raise InputError(f"no calibration row is usable: {receipt.reasons}. {advice()}".rstrip(". "))
 
 
 def _naming(parts: list[dict[str, Any]]) -> str:

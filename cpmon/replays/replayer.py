@@ -117,9 +117,11 @@ class Replayer:
 
     def columns(self, sample: pl.DataFrame) -> pl.DataFrame:
         """Return the empty result of a log like this, in place of a replay. Refuses a wrong shape."""
-        frame = pl.concat(self._reader().predictions(sample)).clear()
+        frame = pl.concat(self._reader().predictions(sample))
         self._check(frame)
-        return self._run.push(frame, True, lambda _: None)
+        if Header(frame.columns, self.runtime.config).all_outputs():
+            self.runtime.read(frame)  # only its values show the classes
+        return self._run.push(frame.clear(), True, lambda _: None)
 
     def summary(self) -> dict[str, Any]:
         """Return the summary, once all rows have been taken."""

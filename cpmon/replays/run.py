@@ -26,6 +26,7 @@ from cpmon.engine.state import Stateful
 from cpmon.errors import InputError
 from cpmon.inputs import cells
 from cpmon.inputs.columns import Header
+from cpmon.pipeline.calibrator import check_usable
 from cpmon.pipeline.results import identity
 from cpmon.replays import folder, schedule
 from cpmon.replays.feeder import Feeder
@@ -56,12 +57,15 @@ class Run(Stateful):
         self._label_frames: Iterable[pl.DataFrame] = ()
         self._ids = HeldIds(runtime)
         self._latest, self._calibration = -np.inf, ""
+        self._advice = ""
+        """What is wrong with the outputs of the first rows, if anything."""
 
     def calibrate(self, frame: pl.DataFrame) -> None:
         """Calibrate on these rows, unless an earlier run has."""
         if not len(frame):
             raise InputError("the calibration file has no rows")
-        Header(frame.columns, self.runtime.config).require("label", "calibration rows need their outcome")
+        header = Header(frame.columns, self.runtime.config)
+        header.require("label", "calibration rows need their outcome")
         fields = self.runtime.read(frame)
         fingerprint = str(
             folder.row_prints(fields, self.runtime.started.layout, named=False)[-1]
@@ -70,8 +74,7 @@ class Run(Stateful):
         if fingerprint != self._calibration:
             order = schedule.time_order(schedule.clock(fields[TIME]))
             receipt = self.runtime.calibrate_fields(fields if order is None else fields.take(order, axis=1))
-            if not receipt.accepted:
-                raise InputError(f"no calibration row is usable: {receipt.reasons}")
+            check_usable(receipt, lambda: self.runtime.started.layout.advice(fields, header))
             self._calibration = fingerprint
 
     def few_join(self) -> str | None:
@@ -181,6 +184,8 @@ class Run(Stateful):
             ).T
         if not np.isnan(self._delay.seconds) and len(frame):
             header.require("timestamp", "a label delay in time counts from it")
+        if not self.rows:
+            self._advice = self.runtime.started.layout.advice(fields[:, :1000], header)
         self.examples.setdefault("log", ids["id"].drop_nulls().first())
         self._read_labels(resumes)
         self.timed |= (
@@ -300,8 +305,9 @@ class Run(Stateful):
         warmed = [feeder for feeder in self.feeders.values() if feeder.warmed]
         if warmed and not any(feeder.calibrated for feeder in warmed):
             reasons = self.runtime.summary()["rejected_reasons"]
+            advice = self._advice or self.few_join() or ""
             raise InputError(
-                f"none of the warm-up rows is usable; set aside were {reasons}. {self.few_join() or ''}".strip()
+                f"none of the warm-up rows is usable; set aside were {reasons}. {advice}".strip()
             )
 
     def export(self) -> dict[str, Any]:

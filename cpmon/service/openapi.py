@@ -49,7 +49,7 @@ SCHEMAS = {
         timestamp=_TIME,
     )
     | {
-        "description": "Also `p_<class>` for each class's probability and `x_*` for features. "
+        "description": "Also `p_<class>` for each class's probability, or `logit_<class>`, and `x_*` for features. "
         "A monitor's settings can rename any column."
     },
     "Label": _record({}, id=_ID, label=_LABEL, label_timestamp=_TIME),

@@ -144,7 +144,7 @@ class KeyWorker:
         """Return the predictions and the labels, each in an order that does not depend on how they came."""
         header = self._job.header
         events = events.sort(*self._job.order, *header.ids(), pl.lit(events.hash_rows()), nulls_last=True)
-        outputs = [*header.probabilities().values(), *filter(None, map(header.role, _OUTPUTS))]
+        outputs = [*header.outputs().values(), *filter(None, map(header.role, _OUTPUTS))]
         lone = events.select(outputs).select(pl.all_horizontal(pl.all().is_null())).to_series()
         lone &= events[header.require("label")].is_not_null()
         labels = events.filter(lone)

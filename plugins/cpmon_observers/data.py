@@ -192,7 +192,7 @@ class Data(Observer):
         # An output that an input has broken is not worth a word.
         first, *others = [j for j in broken if inspector.name(j)] or broken
         fault, name = inspector.fault(first, self.setup.monitor.category), inspector.name(first)
-        output = config.probabilities + self.setup.classes[-1] if self.setup.classify else config.prediction
+        output = config.output_prefix + self.setup.classes[-1] if self.setup.classify else config.prediction
         subject = name or ("the model's top probability" if self.setup.classify else output)
         what = f"Since {prose.moment(fault.time, fault.position)}, {subject} {fault.words}."
         if len(others) == 1 and inspector.look_swapped(first, others[0]):

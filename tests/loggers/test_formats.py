@@ -126,7 +126,7 @@ def test_an_input_keeps_its_name_if_the_settings_ask_for_it():
 
 def test_an_image_is_no_feature():
     record = exchange({"instances": [{"pixels": [[0] * 100] * 100, "km": 2}]}, {"predictions": [[0.5, 0.5]]})
-    assert read([record], "mlflow", probabilities="output")[0].columns == ["x_km", "id", "output0", "output1"]
+    assert read([record], "mlflow", probabilities="output")[0].columns == ["x_km", "output", "id"]
 
 
 @pytest.mark.parametrize(

@@ -152,10 +152,9 @@ VECTORS = [[0.25, 0.75], [1.0, 0.0]]
         pl.Series(VECTORS, dtype=pl.Array(pl.Float32, 2)),
         pl.Series(map(json.dumps, VECTORS)),
         pl.Series(map(str, np.array(VECTORS))),
-        pl.Series([dict(zip(("cat", "dog"), vector, strict=True)) for vector in VECTORS]),
         pl.Series([0.75, 0.0]),
     ],
-    ids=["list", "array", "JSON", "NumPy", "by class", "lone score"],
+    ids=["list", "array", "JSON", "NumPy", "lone score"],
 )
 def test_probabilities_in_one_column(column):
     rows = pl.DataFrame({"score": column, "score_time": 3, "label": "cat"})
@@ -165,6 +164,12 @@ def test_probabilities_in_one_column(column):
         "scorecat": [0.25, 1],
         "scoredog": [0.75, 0],
     }
+
+
+def test_probabilities_that_name_their_classes_stay_in_their_column():
+    rows = pl.DataFrame({"score": [{"cat": 0.25, "dog": 0.75}], "label": "cat"})
+    frame = read(rows.with_columns(score_time=3), {"classes": "cat,dog"}, probabilities="score")
+    assert frame.to_dicts() == rows.to_dicts()
 
 
 def test_a_vector_of_another_length_is_never_cut_to_fit():
