@@ -1,5 +1,6 @@
 """The ids of the rows that have just come, as text. The ledger keeps only their keys."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -28,20 +29,40 @@ class Ids:
         else:
             self._columns.append((keys.copy(), ids))
 
-    def find(self, keys: Floats) -> list[str | None]:
-        found = [self.loose.get(key) for key in keys.tolist()] if self.loose else [None] * len(keys)
+    def find(self, keys: Floats, found: list[Any]) -> None:
+        """Fill the gaps in `found` with the ids of these keys, as far as they are known here."""
+        if self.loose:
+            found[:] = [
+                self.loose.get(key) if id is None else id
+                for key, id in zip(keys.tolist(), found, strict=True)
+            ]
+        for here, ids in self._indexed(keys):
+            for place, id in zip(here.tolist(), ids.to_list(), strict=True):
+                found[place] = found[place] or id
+
+    def among(self, keys: Floats) -> tuple[Floats, pl.Series]:
+        """Return those of these keys that are known, and their ids."""
+        loose = [key for key in keys.tolist() if key in self.loose] if self.loose else []
+        found = [(keys[here], ids) for here, ids in self._indexed(keys)]
+        found.append(
+            (np.array(loose, np.float64), pl.Series([self.loose[key] for key in loose], dtype=pl.String))
+        )
+        return np.concatenate([each for each, _ in found]), pl.concat([each for _, each in found])
+
+    def _indexed(self, keys: Floats) -> Iterator[tuple[Ints, pl.Series]]:
+        """Yield the places of the keys that each column has, and their ids."""
         for known, _ in self._columns[len(self._indexes) :]:
             _index(known, index := np.full(2 << len(known).bit_length(), -1, np.int32))
             self._indexes.append(index)
         for (known, ids), index in zip(self._columns, self._indexes, strict=True):
-            _seek(known, index, np.array(keys), places := np.empty(len(keys), np.int64))
+            _seek(known, index, keys, places := np.empty(len(keys), np.int64))
             if len(here := np.flatnonzero(places >= 0)):
-                for place, id in zip(here.tolist(), cells.texts(ids[places[here]]).to_list(), strict=True):
-                    found[place] = id
-        return [*map(_spelled, found)]
+                yield here, cells.texts(ids[places[here]])
 
 
 def _spelled(id: Any) -> str | None:
+    if type(id) is int or (type(id) is str and id.isascii()):
+        return str(id).strip()[:LONGEST_NAME]
     text = "|".join(str(as_text(part)).strip() for part in id) if type(id) is tuple else as_text(id)
     return text and text.strip()[:LONGEST_NAME]
 
@@ -78,8 +99,9 @@ class RecentIds:
 
     def hold(self, ids: Ids) -> None:
         """Keep these ids until the next such call. A replay reads rows long before it enters their labels."""
-        self._released.append(self._held)
-        self._held = ids
+        if ids is not self._held:
+            self._released.append(self._held)
+            self._held = ids
 
     def age(self) -> None:
         self.new, self._released, self._old = Ids(), [], [self.new, *self._released]
@@ -95,11 +117,8 @@ class Finder:
         self._sources = sources
 
     def __call__(self, keys: Floats) -> list[str | None]:
-        found: list[str | None] = [None] * len(keys)
-        missing = np.arange(len(keys))
+        found, keys = [None] * len(keys), np.array(keys)
         for source in self._sources:
-            if len(missing):
-                for place, id in zip(missing.tolist(), source.find(keys[missing]), strict=True):
-                    found[place] = id
-                missing = missing[[found[place] is None for place in missing.tolist()]]
-        return found
+            if None in found:
+                source.find(keys, found)
+        return [*map(_spelled, found)]

@@ -2,43 +2,38 @@
 
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from cpmon.engine.jit import Floats
 from cpmon.engine.state import Stateful
-from cpmon.inputs import cells
 from cpmon.inputs.ids import Ids
 from cpmon.runtime import Runtime
-
-_SCHEMA = {"key": pl.Float64, "id": pl.String}
 
 
 class HeldIds(Stateful):
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._tables = runtime, list[pl.DataFrame]()
+        self._runtime, self._ids = runtime, Ids()
+        self._kept = self._ids.among(np.zeros(0))
 
     def add(self, keys: Floats, ids: pl.Series) -> None:
-        if self._runtime.config.examples:
-            self._tables.append(pl.DataFrame({"key": keys.copy(), "id": ids}))
-
-    def publish(self) -> None:
         """Let the monitor's observers find these ids."""
-        held = Ids()
-        for table in self._tables:
-            held.add(table["key"].to_numpy(), table["id"])
-        self._runtime.started.ids.hold(held)
+        if self._runtime.config.examples:
+            self._ids.add(keys, ids)
+            self._runtime.started.ids.hold(self._ids)
 
     def keep(self, keys: Floats) -> None:
         """Forget all others."""
-        wanted = pl.col("key").is_in(pl.Series(keys).implode())
-        kept = [table.filter(wanted) for table in self._tables] if len(keys) else []
-        kept = [table.with_columns(id=cells.texts(table["id"])) for table in kept]
-        self._tables = [pl.concat(kept)] if kept else []
+        self._start_from(*self._ids.among(keys))
+
+    def _start_from(self, keys: Floats, ids: pl.Series) -> None:
+        self._kept, self._ids = (keys, ids), Ids()
+        self.add(keys, ids)
 
     def export(self) -> dict[str, Any]:
-        table = pl.concat([pl.DataFrame(schema=_SCHEMA), *self._tables], how="vertical_relaxed")
-        table = table if self._runtime.config.examples else table.clear()
-        return {"key": table["key"].to_numpy(), "id": table["id"].to_list()}
+        keys, ids = (each[: None if self._runtime.config.examples else 0] for each in self._kept)
+        return {"key": keys, "id": list(ids)}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        self._tables = [pl.DataFrame(saved, _SCHEMA)]
+        if saved["id"]:
+            self._start_from(saved["key"], pl.Series(saved["id"], dtype=pl.String))

@@ -121,7 +121,6 @@ class Run(Stateful):
         if not named:
             ids = ids.with_columns(id=self.rows + np.cumsum(new) - 1)
         self._ids.add(fields[KEY], ids["id"] if named else ids["id"].set(pl.Series(~new), None))
-        self._ids.publish()
 
         # A row that was seen without its label brings that as a lone one.
         own = np.flatnonzero(~np.isnan(fields[LABEL]) & (fields[FAULT] == 0))
@@ -268,7 +267,6 @@ class Run(Stateful):
         self, fields: Floats, ids: pl.DataFrame, last: bool, progress: Callable[[int], None]
     ) -> pl.DataFrame:
         self.rows += len(ids)
-        self._ids.publish()
         places, answers, known = [], [], []
         for group, rows in self._groups(fields):
             start, found, labels = self._feeder(group).push(fields[:, rows], self.labels, last, progress)

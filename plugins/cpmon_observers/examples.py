@@ -23,7 +23,7 @@ from cpmon_observers.columns import GROUP, VERSION, Columns
 from cpmon_observers.reservoir import Reservoir, Rows, moments, taken
 
 MOST = 20
-_DENSE, _PREDICTIONS, _CLASSES = 256, 64, 10
+_DENSE, _PREDICTIONS, _CLASSES = 256, MOST, 10
 """So many of the latest misses are all kept, and so many predictions. A set names at most so many classes."""
 _OF_MISSES = ("coverage", "slice", "degraded", "answers")
 

@@ -18,7 +18,7 @@ _DECAY = 1.15
 """A row's chance falls with this power of its age. That bounds the sample at under 8 times `dense` rows."""
 _LEAST_SHARE, _DENSE_A_DAY = 1 / 8, 2
 """Past so many times `dense` rows a day, fewer are let in, down to this share."""
-_PAGES = 16
+_PAGES, _SOONEST = 16, 1024
 
 
 def moments(rows: Rows) -> tuple[Floats, bool]:
@@ -44,7 +44,7 @@ class Reservoir(Stateful):
         """About the latest `dense` rows are all kept."""
         self._dense, self._seed = dense, seed
         self._pages: list[Rows] = []
-        self.seen, self._due, self._share, self._thinned_at = 0, dense // 8, 1.0, [0, np.nan]
+        self.seen, self._due, self._share, self._thinned_at = 0, _SOONEST, 1.0, [0, np.nan]
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._pages = []
@@ -78,7 +78,7 @@ class Reservoir(Stateful):
         self._pages = [] if which.all() else [taken(self.rows(), ~which)]
 
     def _thin(self) -> None:
-        step, dated, newest = min(max(self.seen // 8, self._dense // 8), 4 * self._dense), False, np.nan
+        step, dated, newest = min(max(self.seen // 4, _SOONEST), 4 * self._dense), False, np.nan
         if rows := self.rows():
             when, dated = moments(rows)
             order = np.argsort(when, kind="stable")

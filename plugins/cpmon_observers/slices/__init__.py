@@ -92,16 +92,16 @@ class Slices(Observer):
                 self.setup.grouped
                 and issued.time[event] < np.fmax.reduce(self.labels.rows().get("time", [0]))
             ):
-                self._look(float(np.fmax.reduce(issued.time[: event + 1])), is_whole=not self.setup.grouped)
+                self._look(float(np.fmax.reduce(issued.time[: event + 1])), is_review=False)
 
     @hookimpl
     def review(self, facts: Review) -> None:
         if self.cases or self.looked_at != self.labels.seen:
-            self._look(np.nan, is_whole=True)
+            self.looked_at = self.labels.seen
+            self._look(np.nan, is_review=True)
 
-    def _look(self, time: float, is_whole: bool) -> None:
-        """Search and follow the slices. Unless the sample `is_whole`, no slice is taken for gone."""
-        self.looked_at, served = self.labels.seen, self.setup.monitor.served(self.latest_part)
+    def _look(self, time: float, is_review: bool) -> None:
+        served, is_whole = self.setup.monitor.served(self.latest_part), is_review or not self.setup.grouped
         methods = dict.fromkeys([served, *[BASELINE] * self.setup.monitor.forecasts])
         for case in (each for each in self.cases if each["method"] not in methods):
             self._teller.withdraw(case, time)
@@ -109,7 +109,9 @@ class Slices(Observer):
         excused = np.zeros(len(self.labels.rows().get("draw", ())), np.bool_)
         for method in methods:
             own = [each for each in cases if each["method"] == method]
-            if len(excused) and (sample := sample_of(self.labels.rows(), method)):
+            # A slice that the served sets hold can wait for a summary.
+            is_due = method == served or own or is_review
+            if is_due and len(excused) and (sample := sample_of(self.labels.rows(), method)):
                 seen = look(
                     sample, self._columns, self.setup.alpha, method, own, self.ended[method], is_whole
                 )

@@ -18,7 +18,7 @@ WIDEST = 0.6
 """A slice has at most this share of the rows."""
 SLACK = 1.3
 """A slice's odds of a miss may always grow by this factor, as they do when the mix of its rows changes."""
-_FEWEST, _CUT_ROWS, _EDGES = 8, 1024, 32
+_FEWEST, _CUT_ROWS, _EDGES, _TILE = 8, 1024, 32, 128
 _NEW = 20
 """A slice is new if it used to have less than its present share over this."""
 
@@ -65,12 +65,19 @@ def binned(values: Array, categorical: Bools) -> Binned:
 def _bin(values: Array, edges: Array, categorical: Bools) -> tuple[Array, Ints]:
     rows, columns = values.shape
     bins, sizes = np.empty((columns, rows), np.uint16), np.full(columns, FIRST + _EDGES)
-    for i in range(rows):
+    # A column's values are taken a tile at a time, so that comparing them with an edge is one vector loop.
+    tile, found = np.zeros(_TILE, np.float32), np.zeros(_TILE, np.int32)
+    for first in range(0, rows, _TILE):
+        count = min(_TILE, rows - first)
         for j in range(columns):
-            value, found = values[i, j], np.int32(FIRST)
-            for k in range(_EDGES):
-                found += np.int32(value > edges[j, k])
-            bins[j, i] = NULLS if np.isnan(value) else found
+            for i in range(count):
+                tile[i], found[i] = values[first + i, j], FIRST
+            for k in range(0 if categorical[j] else len(RANKS)):
+                edge = edges[j, k]
+                for i in range(_TILE):
+                    found[i] += np.int32(tile[i] > edge)
+            for i in range(count):
+                bins[j, first + i] = NULLS if np.isnan(tile[i]) else found[i]
 
     size = 1 << int(np.log2(rows) + 2)
     slots = np.empty(rows, np.int64)

@@ -14,8 +14,8 @@ from cpmon_observers.slices.weighing import Weighed, gains, sums, weigh
 
 PROOF = 9.0
 """The evidence, in nats, that a slice needs after it has paid for the search."""
-_PROMISING, _BEAM = 3.0, 4
-"""A second condition is sought for so many of the single ones that have at least this score."""
+_PROMISING, _BEAM = 3.5, 4
+"""A second condition is sought for so many of the single ones whose score is within this of paying for them."""
 _SHORTEST, _GROWTH = 32, 1.5
 """The windows hold at least so many of the latest rows, and each so many times those of the one before."""
 _MOST_VALUES = 10
@@ -116,7 +116,7 @@ class Search:
             score, low, high, _ = leads[column].item()
             given = Condition(column, low, high)
             # Once a second condition is known, the first can be chosen better.
-            for _ in range(3 if score + costs[column] >= _PROMISING else 0):
+            for _ in range(3 if score >= -_PROMISING else 0):
                 net, other, start = pick(scanned(given))
                 pair = net - self._cost(given), sorted([given, other]), start
                 if pair[0] < 0 or pair[1] in (each[1] for each in found if each[0] >= pair[0]):
