@@ -11,7 +11,7 @@ from cpmon.pipeline.parts import Part, Stages
 from cpmon.pipeline.pipeline import Pipeline
 from cpmon.pipeline.recent import RecentLabels
 from cpmon.pipeline.results import Receipt
-from cpmon.pipeline.sample import MOST, Rows, Sample, ten_misses, usual_size
+from cpmon.pipeline.sample import MOST, Rows, Sample, coverable, ten_misses, usual_size
 from cpmon.plugin.observers import Calibration
 
 
@@ -147,8 +147,8 @@ class Calibrator(Stateful):
                 "group": layout.groups.name(part.group),
                 "model_version": layout.versions.name(part.version),
             }
-            if len(sample) < needed:
-                result.too_few.append(names | {"rows": len(sample), "needed": needed})
+            if (usable := self._usable(sample)) < needed:
+                result.too_few.append(names | {"rows": usable, "needed": needed})
                 continue
             self._reset(str(part.number), first_rows[part.number])
             self._give(part, sample, collecting=False)
@@ -164,7 +164,8 @@ class Calibrator(Stateful):
         return max((each.rows_needed() for each in working), default=0)
 
     def _usable(self, sample: Sample) -> int:
-        return len(sample.block(self._layout.config.seed)) if len(sample) else 0
+        seed, classify = self._layout.config.seed, self._layout.schema.classify
+        return int(coverable(sample.block(seed), classify).sum()) if len(sample) else 0
 
     def _reset(self, key: str, first_row: int) -> None:
         for table in self._drafts, self._refusals:

@@ -15,6 +15,7 @@ from cpmon.labels import batches
 from cpmon.pipeline.candidate import Candidate, Issue, adjusted
 from cpmon.pipeline.guard import Guard
 from cpmon.pipeline.issuing import Forecast
+from cpmon.pipeline.sample import coverable
 from cpmon.pipeline.scorer import Scorer
 from cpmon.pipeline.selection import Change, Selector
 from cpmon.pipeline.slices import PerClass, PerSegment
@@ -35,11 +36,14 @@ Draft = tuple[Floats, Floats, Ints, Ints, Floats, Bools | None]
 
 
 @scan
-def _training_mask(row: Ints, tags: Array, since: int, mask: Bools) -> bool:
-    """Mark the predictions, and the labels that teach this calibration. Returns whether those are all events."""
+def _training_mask(row: Ints, label: Floats, tags: Array, since: int, classify: bool, mask: Bools) -> bool:
+    """Mark the predictions, and the labels that teach this calibration. Returns whether those are all events.
+
+    No set can hold a label that is none of the classes, so it teaches nothing.
+    """
     whole = True
     for i in range(len(row)):
-        mask[i] = tags[i]["teaches"] and row[i] >= since
+        mask[i] = tags[i]["teaches"] and row[i] >= since and not (classify and label[i] < 0)
         whole &= mask[i]
     return whole
 
@@ -133,11 +137,10 @@ class Forecaster(Stateful):
 
     def run(self, block: Block, all_teach: bool) -> tuple[Forecast, ...]:
         """Learn from the labels that teach, and return the forecast for the predictions, if any events are left."""
-        if self.since or not all_teach:
+        if (classify := self._setup.classify) or self.since or not all_teach:
             mask = np.empty(len(block.slot), np.bool_)
-            block = (
-                block if _TRAINING_MASK.call(block.row, block.tags, self.since, mask) else block.take(mask)
-            )
+            if not _TRAINING_MASK.call(block.row, block.label, block.tags, self.since, classify, mask):
+                block = block.take(mask)
         trained, detected = self._batches.run(block) if self.selector else (None, None)
         whole, block = block, block if trained is None else block.take(trained)
         if not len(block.slot):
@@ -315,11 +318,11 @@ class WarmUp(Stateful):
     method = "split"
 
     def __init__(self, recipe: Recipe, setup: Setup, most: int) -> None:
-        self._scorer = Scorer(recipe.fixed, setup)
+        self._scorer, self._classify = Scorer(recipe.fixed, setup), setup.classify
         self.candidate = Candidate(CandidateSpec(self.method, recipe.fixed, (), most), setup)
 
     def run(self, block: Block) -> tuple[Forecast, ...]:
-        block = block.take(~block.is_label | block.tags["matured"])
+        block = block.take(~block.is_label | (block.tags["matured"] & coverable(block, self._classify)))
         if not len(block):
             return ()
         fit, threshold, _ = self.candidate.run(block, *self._scorer.run(block), None)

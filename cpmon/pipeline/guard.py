@@ -28,7 +28,8 @@ class Guard(Stateful):
     """Keeps debt = max(0, debt + miss - alpha) on the issued sets, widens as it grows, and gives up at a cap.
 
     If at most D other labels arrive between a prediction and its own, any T consecutive labels hold at most
-    alpha T + 85 sqrt(alpha (1 - alpha)) + 4 D + 1 misses. The proof is in docs/auto.md.
+    alpha T + 85 sqrt(alpha (1 - alpha)) + 4 D + 1 misses. The proof is in docs/auto.md. Labels that are none of
+    the classes never get here, and are not among those.
 
     A score that has made up for a run of misses still has them in its window. So finite thresholds are held to
     the score's `ceiling`, which is lifted for as long as sets that wide miss more than alpha.
@@ -65,13 +66,11 @@ def _scan(
     for i in range(len(slot)):
         if is_label[i]:
             own = issued[slot[i]]["threshold"]
-            # An infinite set misses only a label that is none of the classes, which no widening would mend.
-            if own < np.inf or covers(fit, i, own, label[i], classify):
-                miss = not covers(fit, i, own, label[i], classify)
-                account["debt"] = max(0.0, account["debt"] + miss - account["alpha"])
-                if own >= account["ceiling"]:
-                    lift = account["lift"] + _LIFT * (miss - account["alpha"])
-                    account["lift"] = min(max(lift, 0.0), _MOST_LIFT)
+            miss = not covers(fit, i, own, label[i], classify)
+            account["debt"] = max(0.0, account["debt"] + miss - account["alpha"])
+            if own >= account["ceiling"]:
+                lift = account["lift"] + _LIFT * (miss - account["alpha"])
+                account["lift"] = min(max(lift, 0.0), _MOST_LIFT)
             # The delay follows the 90th percentile in bounded steps, so that a straggler cannot lift the cap.
             gap = np.uint32(account["labels"] - issued[slot[i]]["labels"]) - account["delay"]
             account["delay"] += min(max(gap, -0.1), 1.0)

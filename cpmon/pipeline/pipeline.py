@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from cpmon.engine.block import Block
+from cpmon.engine.jit import read_only
 from cpmon.engine.quantiles import scores_needed
 from cpmon.engine.state import Stateful, duplicate
 from cpmon.errors import guarded
 from cpmon.pipeline.forecaster import Forecaster, WarmUp
 from cpmon.pipeline.issuing import Forecast
-from cpmon.pipeline.sample import Quota, Rows, Sample, times_of
+from cpmon.pipeline.sample import Quota, Rows, Sample, coverable, times_of
 from cpmon.pipeline.selection import Change
 from cpmon.plugin.kinds import Regime, Setup
 from cpmon.plugin.observers import Calibration
@@ -118,7 +119,11 @@ class Pipeline(Stateful):
 
     def _calibrate(self, since: int, position: int, categorical: list[bool]) -> Calibration:
         recipe, policy, self._categorical = self._recipe, self._recipe.policy, categorical
-        rows, setup = self.sample.block(self._setup.seed), self._own_setup()
+        given, setup = self.sample.block(self._setup.seed), self._own_setup()
+        known = coverable(given, setup.classify)
+        # Without any label of the classes sets are infinite, as the scores of these rows make them.
+        known |= not known.any()
+        rows = given if known.all() else given.take(known).replace(row=np.arange(-known.sum(), 0))
         self._per = recipe.config.calibrate_per or (
             "class"
             if policy and guarded(policy.plugin.name, policy.plugin.per_class, setup, rows)
@@ -138,7 +143,9 @@ class Pipeline(Stateful):
                 "method": self.forecaster.active().name,
             }
             self.changes.append(change | {"why": "", "evidence": "It was calibrated again.", "features": []})
-        return Calibration(since, position, rows, effective_size, self._per, missed)
+        outside = ~coverable(given, setup.classify)
+        outside[known] |= missed
+        return Calibration(since, position, given, effective_size, self._per, read_only(outside))
 
     def _own_setup(self) -> Setup:
         return replace(self._setup, categorical=np.array(self._categorical, np.bool_))

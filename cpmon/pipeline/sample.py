@@ -10,7 +10,7 @@ import numpy as np
 from cpmon.engine.admission import LARGEST_FEATURE
 from cpmon.engine.block import ARRIVED_AT, ISSUED_AT, LOGGED, TAG, Block
 from cpmon.engine.events import KEY, LABEL, TIME, VALUES, Outcome
-from cpmon.engine.jit import Array, Floats, Ints, read_only
+from cpmon.engine.jit import Array, Bools, Floats, Ints, read_only
 from cpmon.engine.pending import SCRATCH
 from cpmon.engine.quantiles import scores_needed
 from cpmon.engine.state import Stateful
@@ -188,6 +188,11 @@ def _firsts(values: Array) -> Array:
     """Return where each value first occurs."""
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
     return first[inverse]
+
+
+def coverable(labels: Block, classify: bool) -> Bools:
+    """Return which labels a set could hold: numbers, and those that are one of the classes."""
+    return (labels.label >= 0) | (not classify)
 
 
 def times_of(labels: Block) -> Floats:

@@ -172,7 +172,7 @@ def _row(name: str, result: Replay, seconds: float) -> dict[str, Any]:
 
 
 def _loss(row: Summary, classes: int) -> float:
-    """Return what ranks a method: its interval score, or its size with an infinite set as all classes."""
+    """Return what ranks a method: its interval score, or for classes its mean size."""
     if classes:
-        return float((row["mean_size"] or 0) * (1 - row["infinite"]) + classes * row["infinite"])
+        return float(row["mean_size"] or 0)
     return math.inf if row["interval_score"] is None else float(row["interval_score"])

@@ -95,8 +95,10 @@ class Series:
         return float(self.part["methods"][method]["tolerated_coverage"] or np.nan)
 
     def size(self, method: str) -> Floats:
-        """Return the mean size of each bucket's finite sets."""
-        return _ratio(self._of("size", method), self._of("issued", method) - self.infinite(method))
+        """Return the mean size of each bucket's sets. An infinite interval is left out."""
+        size, issued, infinite = self._of("size", method), self._of("issued", method), self.infinite(method)
+        classes = len(self.part["classes"])
+        return _ratio(size + classes * infinite, issued if classes else issued - infinite)
 
     def infinite(self, method: str) -> Floats:
         return self._of("infinite", method)

@@ -50,16 +50,23 @@ def method_names(config: Config) -> dict[int, str]:
 
 
 def of_methods(
-    config: Config, totals: Floats, assessments: Sequence[Assessment], unsure: Sequence[bool], forecasts: bool
+    config: Config,
+    totals: Floats,
+    assessments: Sequence[Assessment],
+    unsure: Sequence[bool],
+    layout: Layout | None,
 ) -> dict[str, Summary]:
     """`totals` has the `counters.TOTALS` of each method, and `unsure` says for each that it cannot be `ok`."""
-    methods = {}
+    methods, forecasts = {}, layout is None or layout.forecasts
+    classes = len(layout.schema.classes) if layout else 0
     for method, name in method_names(config).items():
         issued, infinite, size, labels, misses, weight, weighted_misses = totals[method].tolist()
+        # An infinite interval has no size, but an infinite set of classes holds them all.
+        sized = issued if classes else issued - infinite
         if (issued or not forecasts or config.served == name) if method == SERVED_ALREADY else forecasts:
             methods[name] = {
                 "coverage": rest(weighted_misses, weight),
-                "mean_size": size / (issued - infinite) if issued > infinite else None,
+                "mean_size": (size + infinite * classes) / sized if sized else None,
                 "infinite": infinite / issued if issued else 0.0,
                 "predictions": int(issued),
                 "labelled": int(labels),

@@ -34,7 +34,7 @@ def of_part(flow: "Flow", part: Part, level: int, incidents: list[Summary]) -> P
     counters, names = watchers.counters, method_names(layout.config)
     assessments, errors = watchers.assess(part.number)
     unsure = [bool(errors) or not speaks_of(method, labels.bias) for method in names]
-    methods = of_methods(layout.config, counters.totals[part.number], assessments, unsure, layout.forecasts)
+    methods = of_methods(layout.config, counters.totals[part.number], assessments, unsure, layout)
     row, groups = flow.ledger.parts.rows[part.number], flow.ledger.groups.rows[list({NONE, part.group})]
     counts = {key: row[key] for key in ("predictions", "pending", "expired", "repeats")}
     counts |= {key: groups[key].sum() for key in ("waiting", "orphans")}

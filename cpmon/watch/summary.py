@@ -38,7 +38,7 @@ def summarise(
         result = _of_parts(flow, errors)
     else:
         nothing = np.zeros((len(METHODS), len(TOTALS)))
-        methods = of_methods(config, nothing, [], [True] * len(METHODS), True)
+        methods = of_methods(config, nothing, [], [True] * len(METHODS), None)
         name = method_names(config)[served(config, True, serves, False)]
         result = blank(config) | headline(Counter(waiting=early), methods, name)
         result |= {"parts": [], "incidents": [], "gauges": []}
@@ -109,7 +109,7 @@ def _of_all_traffic(
     served = "logged" if any(part.figures["served"] == "logged" for part in parts) else served
     assessed = [watchers.assess(None) for watchers in flow.watch.levels]
     unsure = [bool(assessed[0][1]) or all(part.unsure[method] for part in parts) for method in names]
-    methods = of_methods(config, totals, assessed[0][0], unsure, flow.layout.forecasts)
+    methods = of_methods(config, totals, assessed[0][0], unsure, flow.layout)
     failing = {name for part in parts for name, each in part.figures["methods"].items() if each["alarm"]}
     for name in failing & methods.keys():
         methods[name] |= {"verdict": "failing", "alarm": True}

@@ -105,7 +105,7 @@ class PID(Method):
     state = ("control", "recent")
     guarantee = Guarantee(
         "Over T >= 4 labels the miss rate is within pi c_sat / (2 ln T) + (D + 2) / T of alpha.",
-        "Each label is one of the classes. At most D predictions await their label when another is issued.",
+        "Labels of no class are left out. At most D predictions await their label when another is issued.",
     )
 
     def __init__(self, setup: Setup, options: PIDOptions) -> None:

@@ -43,7 +43,7 @@ class Auto(Policy):
     score = "learned"
     guarantee = Guarantee(
         "Any T consecutive labels hold at most alpha T + 85 sqrt(alpha (1 - alpha)) + 4 D + 1 misses.",
-        "Each label is one of the classes, and at most D others arrive between its prediction and itself. "
+        "Labels that are none of the classes are left out. At most D others arrive between a prediction and its own. "
         "Where labels are sampled (label_probability, shared timestamps) or held, only those in the sample count.",
     )
 

@@ -22,7 +22,9 @@ def is_number(value):
 def of_summary(wanted, found, tolerance, place):
     """Yield the differences in the keys that `wanted` has. Counts are equal, but for those that follow from sets."""
     if isinstance(wanted, dict) and isinstance(found, dict):
-        for key, value in wanted.items():
+        for key, value in _with_full_sets(wanted).items():
+            if key == "assumption" and value.startswith("Each label is one of the classes"):
+                continue  # Other labels are now left out.
             if key in _UNMATCHED and (".parts" in place or _has_several_models(wanted)):
                 continue
             if key == "calibration_needed" and wanted["own"] == "logged":
@@ -42,6 +44,19 @@ def of_summary(wanted, found, tolerance, place):
             yield from of_summary(*pair, tolerance, f"{place}[{index}]")
     elif not _close(wanted, found, tolerance, place):
         yield f"{place} is {found!r:.300}; the release had {wanted!r:.300}"
+
+
+def _with_full_sets(summary):
+    """The release's mean size left out infinite sets of classes, which now count as all classes."""
+    if summary.get("task") != "classification" or "methods" not in summary:
+        return summary
+
+    def counted(figures):
+        size, share = figures["mean_size"], figures["infinite"]
+        size = (size or 0) * (1 - share) + len(summary["classes"]) * share if share else size
+        return figures | {"mean_size": size}
+
+    return counted(summary) | {"methods": {name: counted(each) for name, each in summary["methods"].items()}}
 
 
 def _is_judged_anew(key, wanted, found, place):

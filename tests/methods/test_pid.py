@@ -106,12 +106,12 @@ def test_equal_calibration_scores_do_not_stall_it(options):
     assert rows["covered"][1000:].mean() == pytest.approx(0.9, abs=0.03)
 
 
-def test_a_label_that_is_no_class_leaves_the_step_finite():
+def test_a_label_that_is_no_class_takes_no_step():
     monitor = cpmon.Monitor(method="pid")
     row = {"p_a": 0.75, "p_b": 0.25}
     monitor.calibrate([row | {"label": label} for label in "ab" * 20 + "z"])
     monitor.predict([row | {"label": label} for label in "za"])
-    assert monitor.status()["details"]["pid"]["offset"] == pytest.approx(0.1 * 0.5 * (0.9 - 0.1))
+    assert monitor.status()["details"]["pid"]["offset"] == pytest.approx(0.1 * 0.5 * -0.1)
 
 
 @pytest.mark.parametrize(

@@ -122,11 +122,6 @@ def test_no_set_is_empty():
     assert Table(threshold=-np.inf).send(0) == pytest.approx(-1)
 
 
-def test_labels_of_no_class_leave_no_lasting_debt():
-    issued = Table(fit=CLASSES, threshold=0.5).play([-1] * 2000 + [0] * 150)
-    assert issued[-1] == 0.5
-
-
 def test_a_straggler_does_not_lift_the_cap():
     table = Table()
     table.send(1)
