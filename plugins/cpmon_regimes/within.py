@@ -18,6 +18,9 @@ WIDEST = 2.0
 TOLERANCE = {False: 0.2, True: 0.4}
 """The share by which a group may miss more than alpha, for intervals and for sets. Even coverage improves the
 interval score, but makes sets of classes larger."""
+_MANY_CLASSES = 20
+"""With more classes, rows are not grouped by their outputs. The label of a doubtful row may then be any of dozens,
+and covering those rows as well as the others would multiply the mean size."""
 _FREE = 2.5
 """The debt that widens nothing, over the logarithm of the number of columns, as chance lifts the largest of many."""
 # These three count the misses that alpha allows in a span of labels, so that they suit any alpha.
@@ -48,6 +51,8 @@ class Within(Adjuster):
 
     def calibrate(self, block: Block) -> None:
         self.debts.calibrate(block)
+        if len(self.setup.classes) > _MANY_CLASSES:
+            self.debts.ignore_outputs()
 
     def run(self, block: Block, fit: Floats, threshold: Floats) -> Floats:
         debts, result = self.debts, threshold.copy()

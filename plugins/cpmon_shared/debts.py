@@ -68,6 +68,10 @@ class Debts(Stateful):
             # A cut just below a value must stay below it.
             own[: len(found)] = np.where(nearest > found, np.nextafter(nearest, -np.inf), nearest)
 
+    def ignore_outputs(self) -> None:
+        """Put all rows in one group of each of the output's columns."""
+        self.cuts[len(self._features) :] = np.inf
+
     def packed(self, block: Block) -> tuple[Packed, Packed]:
         """Return the arguments of `find_groups`, and those of `issue` and `judge`."""
         return (

@@ -162,3 +162,15 @@ def test_the_guard_stands_behind_an_adjuster_that_narrows_every_set():
 def test_an_adjuster_that_returns_nan_is_blamed():
     with pytest.raises(cpmon.PluginError, match=r"moved.*NaN"):
         adjusting(lambda threshold: threshold * np.nan)
+
+
+@pytest.mark.slow
+def test_doubtful_rows_of_many_classes_do_not_multiply_the_size():
+    rng = np.random.default_rng(0)
+    logits = rng.normal(size=(12_000, 60)) + np.eye(60)[0] * rng.exponential(25, (12_000, 1))
+    logits = rng.permuted(logits, axis=1)
+    chances = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
+    log = {f"p_{k}": chances[:, k] for k in range(60)}
+    log["label"] = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+    sizes = [cpmon.replay(log, options={"within": on}).summary["mean_size"] for on in (True, False)]
+    assert sizes[0] < 1.05 * sizes[1]
