@@ -79,6 +79,10 @@ class Config(pydantic.BaseModel):
     served: str | None = None
     """The watched method that the verdict follows: the monitor's method, `baseline` or `logged`. By default the
     rows and calls show which sets the model's users get."""
+    max_error: float | None = Field(None, gt=0, lt=1)
+    """The share of a classifier's answers that may be wrong. It adds the result column `answer`."""
+    answerer: str = "selective"
+    """The plugin that decides, under `max_error`, which rows are answered."""
     seed: int = Field(0, ge=0, lt=2**63)
     warmup: int | None = Field(None, ge=1, le=1_000_000)
     """How many first labels calibrate a monitor that was given no calibration rows. By default about 1,000."""

@@ -213,6 +213,8 @@ class Flow(Stateful):
                 ids = self.ledger.records.values["first"][item.tags["record"]], self.ids.finder()
                 for level in range(len(self.watch.levels)):
                     issued = judge(item, self._issuer, level, self.clock, names, codes, *ids)
+                    if self.layout.config.max_error:
+                        issued = issued._replace(answer=self._issuer.answered(item))
                     notices.append(Notice("observe", (issued,), level))
             elif item.hook == "restart":
                 part, calibration = item.arguments

@@ -56,6 +56,8 @@ _SHARED_FLAGS: dict[str, tuple[Any, str, str]] = {
     "format": (str, "NAME", "The logger that wrote the files."),
     "read": (list[str], "KEY=VALUE", "A setting of the log format."),
     "alpha": (list[float], "A", "The target miss rate, 0.1 by default. A replay takes several."),
+    "max_error": (float, "E", "Answer or defer each row of a classifier, with this share of answers wrong."),
+    "answerer": (str, "NAME", "The plugin that decides which rows are answered."),
     "score": (str, "NAME", "The score, such as cqr or aps."),
     "set": (list[str], "KEY=VALUE", _SET_HELP),
     "by": (str, "COLUMN", "Monitor each value of this column independently."),

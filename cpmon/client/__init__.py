@@ -135,7 +135,7 @@ class Client:
         return self._own
 
     def _fall_back(self, row: Any) -> SimpleNamespace:
-        result: dict[str, Any] = {"id": None, **_UNBOUNDED}
+        result: dict[str, Any] = {"id": None, "answer": None, **_UNBOUNDED}
         try:
             result["id"] = row.get("id")
             result |= self._fallback(row) if self._fallback else {}
@@ -150,4 +150,4 @@ def _result(row: dict[str, Any]) -> SimpleNamespace:
     numbers = {
         name: float(row[name]) for name in infinite if name.startswith(("lower", "upper", "threshold"))
     }
-    return SimpleNamespace(**dict.fromkeys(("lower", "upper", "set")) | row | numbers)
+    return SimpleNamespace(**dict.fromkeys(("lower", "upper", "set", "answer")) | row | numbers)

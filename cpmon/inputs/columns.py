@@ -24,6 +24,10 @@ class Header:
         for name in self.names:
             self._spellings.setdefault(plain(name), []).append(name)
 
+    @property
+    def config(self) -> Config:
+        return self._config
+
     def find(self, name: str) -> str | None:
         """Return how the rows spell this column, if they have it."""
         spellings = self._spellings.get(plain(name), [])

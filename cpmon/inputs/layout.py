@@ -141,7 +141,7 @@ class Layout(Stateful):
         limits[self.logged_at : self.needs_at, OPTIONAL] = self.forecasts
         for field, need in enumerate(self.needs, self.needs_at):
             limits[field] = need.low, need.high, need.optional, need.derive is None
-        answers = len(self.config.alpha) * (CELLS + self.cells)
+        answers = len(self.config.alpha) * (CELLS + self.cells) + bool(self.config.max_error)
         return Shape(
             self.classes is not None, self.config.by is not None, len(self.features), limits, answers
         )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cpmon.engine.block import LOGGED, Block
-from cpmon.engine.jit import Array, Bools, Direct, Floats, Ints, scan
+from cpmon.engine.jit import Array, Bools, Direct, Floats, Ints, read_only, scan
 from cpmon.engine.ledger import Ledger
 from cpmon.engine.sets import CELLS, ORIGIN, THRESHOLD, unite, write_set
 
@@ -16,6 +16,17 @@ NO_LEVEL = -1
 Forecast = tuple[Bools, Ints, Array, Floats, Floats, Ints, Ints, Floats, Floats]
 """What a pipeline decided for some events: their `is_label`, `slot` and `tags`; the fit, threshold, candidate and
 regime of each; and the baseline's fit and threshold. An array of one entry holds for all."""
+
+
+class Answers(NamedTuple):
+    """Under `max_error`: the records of some predictions, and the class that each is answered with, or `DEFERRED`."""
+
+    record: Array
+    chosen: Ints | int
+
+
+ANSWERED = -1
+"""Under `max_error`, that class lies in the last cell of a record's row, after the sets of all alphas."""
 
 
 class Place(NamedTuple):
@@ -38,10 +49,17 @@ class Issuer:
             Place(classify, cells, level * (CELLS + cells), level * width) for level in range(alphas)
         ]
 
-    def issue(self, forecast: Forecast, level: int, inner: int) -> None:
+    def issue(self, forecast: Forecast | Answers, level: int, inner: int) -> None:
         """Issue the sets of one alpha. They are widened to hold those of the level `inner`, if there is one."""
+        if isinstance(forecast, Answers):
+            self.answers.values[forecast.record, ANSWERED] = forecast.chosen
+            return
         nested = NO_LEVEL if inner == NO_LEVEL else self.places[inner].answer
         _ISSUE.call(forecast, self.places[level], nested, self.answers.values, self.baselines.values)
+
+    def answered(self, block: Block) -> Ints:
+        """Return the class that each event's prediction was answered with, or `DEFERRED`."""
+        return read_only(np.array(self.answers.values[block.tags["record"], ANSWERED], np.int64))
 
     def echo(self, block: Block) -> None:
         """Where the monitor only audits, the answer is the set that the model has served."""

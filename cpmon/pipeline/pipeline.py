@@ -11,8 +11,9 @@ from cpmon.engine.jit import read_only
 from cpmon.engine.quantiles import scores_needed
 from cpmon.engine.state import Stateful, duplicate
 from cpmon.errors import guarded
+from cpmon.pipeline.answering import Answering, all_deferred
 from cpmon.pipeline.forecaster import Forecaster, WarmUp
-from cpmon.pipeline.issuing import Forecast
+from cpmon.pipeline.issuing import Answers, Forecast
 from cpmon.pipeline.sample import Quota, Rows, Sample, coverable, times_of
 from cpmon.pipeline.selection import Change
 from cpmon.plugin.kinds import Regime, Setup
@@ -40,6 +41,8 @@ class Pipeline(Stateful):
         self._recipe, self._setup = recipe, setup
         self.forecaster: Forecaster | None = None
         self.warm_up: WarmUp | None = None
+        self.answering: Answering | None = None
+        """Under `max_error`, it comes and goes with the forecaster."""
         self.sample = Sample()
         """The calibration rows. They are kept once used, for a later version to start from."""
         self.quota = Quota(recipe.config.warmup, recipe.alpha)
@@ -72,7 +75,7 @@ class Pipeline(Stateful):
     def take_sample(self, sample: Sample, collecting: bool, legacy: dict[str, Any] | None = None) -> None:
         """Drop what has been learned, but for the screen's legacy. The next prediction calibrates on these rows."""
         self._legacy = legacy or self.bequeath()
-        self.forecaster = self.warm_up = None
+        self.forecaster = self.warm_up = self.answering = None
         self.sample, self.calibration_rows, self.collecting = sample, len(sample), collecting
 
     def start(self, since: int, position: int, categorical: list[bool]) -> Calibration | None:
@@ -83,13 +86,15 @@ class Pipeline(Stateful):
         self.warm_up = WarmUp(self._recipe, self._own_setup(), self.quota.most)
         return None
 
-    def run(self, block: Block, all_teach: bool) -> tuple[Forecast, ...]:
+    def run(self, block: Block, all_teach: bool) -> tuple[Forecast | Answers, ...]:
         """Take a block, unless the pipeline is warming up. While it collects rows, only labels can come."""
+        if self.answering and self.forecaster:
+            return *self.forecaster.run(block, all_teach), self.answering.run(block, self.forecaster.since)
         return self.forecaster.run(block, all_teach) if self.forecaster else ()
 
     def run_warm_up(
         self, block: Block, rows: int, categorical: list[bool]
-    ) -> tuple[list[Forecast], WarmedUp | None]:
+    ) -> tuple[list[Forecast | Answers], WarmedUp | None]:
         """Issue sets from the labels so far, and calibrate the plugins at the label that completes the sample.
 
         `rows` is how many predictions the part has made by the end of the block.
@@ -101,14 +106,15 @@ class Pipeline(Stateful):
         self.quota.count(times_of(labels))
         self.sample = self.sample.plus(Rows.of_labels(labels))
         self.calibration_rows += len(labels)
+        deferred = [all_deferred(block)] if self._recipe.answerer else []
         if missing is None:
-            return [*self.warm_up.run(block)], None
+            return [*deferred, *self.warm_up.run(block)], None
 
         cut = int(places[missing - 1]) + 1
         forecasts, rest = self.warm_up.run(block.take(slice(cut))), block.take(slice(cut, None))
         since, position = rows - int(np.count_nonzero(~rest.is_label)), int(block.tags["position"][cut - 1])
         calibration = self._calibrate(since, position, categorical)
-        return [*forecasts, *self.run(rest, False)], (cut, calibration)
+        return [*deferred, *forecasts, *self.run(rest, False)], (cut, calibration)
 
     def detects(self) -> bool:
         return bool(self._recipe.detectors)
@@ -133,6 +139,9 @@ class Pipeline(Stateful):
         effective_size, missed = self.forecaster.calibrate(rows, since, duplicate(self._legacy))
         self._legacy = None
         self.forecaster.export()  # state that cannot be kept is refused now, and not at some later call
+        if recipe.answerer:
+            self.answering = Answering(recipe.answerer, setup)
+            self.answering.calibrate(given)
         self.calibration_rows = len(rows)
         if self.forecaster.alarm():
             self.forecaster.note_alarm(position)
@@ -148,7 +157,8 @@ class Pipeline(Stateful):
         return Calibration(since, position, given, effective_size, self._per, read_only(outside))
 
     def _own_setup(self) -> Setup:
-        return replace(self._setup, categorical=np.array(self._categorical, np.bool_))
+        categorical = np.array(self._categorical, np.bool_)
+        return replace(self._setup, categorical=categorical, max_error=self._recipe.config.max_error)
 
     def export(self) -> dict[str, Any]:
         """The sample stays an object, which a checkpoint need not copy. `Router` stores its rows."""
@@ -156,11 +166,16 @@ class Pipeline(Stateful):
             "sample": self.sample,
             "warm_up": self.warm_up and self.warm_up.export(),
             "forecaster": self.forecaster and self.forecaster.export(),
+            **({"answering": self.answering.export()} if self.answering else {}),
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
         super().restore(saved)
         self.sample, self.forecaster, self.warm_up = saved["sample"], None, None
+        self.answering = None
+        if self._recipe.answerer and "answering" in saved:
+            self.answering = Answering(self._recipe.answerer, self._own_setup())
+            self.answering.restore(saved["answering"])
         if saved["warm_up"]:
             self.warm_up = WarmUp(self._recipe, self._own_setup(), self.quota.most)
             self.warm_up.restore(saved["warm_up"])

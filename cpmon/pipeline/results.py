@@ -12,7 +12,7 @@ from cpmon.engine.jit import Bools, Floats, Ints
 from cpmon.engine.sets import CELLS, ORIGIN, THRESHOLD, covered, members
 from cpmon.inputs.columns import Header, joined_id
 from cpmon.inputs.layout import Layout
-from cpmon.pipeline.issuing import REGIMES
+from cpmon.pipeline.issuing import ANSWERED, REGIMES
 from cpmon.plugin.kinds import Regime
 
 _REASONS = {
@@ -39,6 +39,8 @@ class Prediction(NamedTuple):
     """Under calibration per segment, whether the segment had too few scores for a threshold of its own."""
     levels: "dict[float, Prediction] | None" = None
     """With several alphas, the result for each."""
+    answer: str | None = None
+    """Under `max_error`, the likeliest class, or None to defer."""
 
 
 class Receipt(NamedTuple):
@@ -64,7 +66,7 @@ def identity(frame: pl.DataFrame, header: Header) -> pl.DataFrame:
     """Return the columns that say which prediction a result is for: the id, its parts, the group and the version."""
     parts, ids = header.ids(), ids_of(frame, header)
     others = [*(parts if len(parts) > 1 else ()), header.role("by"), header.role("model_version")]
-    taken = {None, *Prediction._fields, "covered"}
+    taken = {None, *Prediction._fields, "covered"} - (set() if header.config.max_error else {"answer"})
     return pl.DataFrame(
         [ids.alias("id"), *(frame[str(name)] for name in dict.fromkeys(others) if name not in taken)]
     )
@@ -82,6 +84,7 @@ class Results:
         """
         self._layout, self._alphas = layout, layout.config.alpha
         self._pools = layout.config.calibrate_per == "segment"
+        self._answers = bool(layout.config.max_error)
         regimes = [None, *Regime.__members__, *[None] * (REGIMES - len(Regime) - 1)]
         self._origins = [
             [
@@ -102,6 +105,9 @@ class Results:
 
     def frame(self, ids: pl.DataFrame, answers: Floats, labels: Floats | None = None) -> pl.DataFrame:
         """Return the result columns of the first alpha and, if there are several, of each, as in `lower_80`."""
+        answered = []
+        if self._answers and (classes := self._layout.classes):
+            answered, answers = [_answered(answers[:, ANSWERED], classes.names)], answers[:, :ANSWERED]
         split = map(np.ascontiguousarray, np.hsplit(answers, len(self._alphas)))
         levels = [self._level(level, each, labels) for level, each in enumerate(split)]
         named = [
@@ -110,7 +116,7 @@ class Results:
             for column in level
             if len(levels) > 1 and column.name != "regime"
         ]
-        return pl.DataFrame([*ids, *levels[0], *named])
+        return pl.DataFrame([*ids, *levels[0], *answered, *named])
 
     def _level(self, level: int, answers: Floats, labels: Floats | None) -> list[pl.Series]:
         classes, origin = self._layout.classes, answers[:, ORIGIN]
@@ -136,6 +142,13 @@ class Results:
 
     def one(self, name: Any, answers: Floats) -> Prediction:
         """Return the result of one prediction, from its answers at every alpha."""
+        if self._answers and (classes := self._layout.classes):
+            chosen = answers.item(ANSWERED)
+            answer = classes.names[int(chosen)] if chosen >= 0 else None
+            return self._sets_of_one(name, answers[:ANSWERED])._replace(answer=answer)
+        return self._sets_of_one(name, answers)
+
+    def _sets_of_one(self, name: Any, answers: Floats) -> Prediction:
         if len(self._alphas) == 1:
             return self._one(name, answers, 0)
         split = answers.reshape(len(self._alphas), -1)
@@ -154,7 +167,7 @@ class Results:
         else:
             chosen = [classes.names[k] for k in members(answer[None], CELLS)[0].tolist()]
         return tuple.__new__(
-            Prediction, (name, lower, upper, chosen, threshold, method, regime, pooled, None)
+            Prediction, (name, lower, upper, chosen, threshold, method, regime, pooled, None, None)
         )
 
     def reason(self, outcome: int) -> str:
@@ -172,6 +185,11 @@ class Results:
     def receipt(self, outcomes: Ints, rows: int) -> Receipt:
         reasons = rejections(self.reasons(outcomes))
         return Receipt(rows - sum(reasons.values()), sum(reasons.values()), reasons)
+
+
+def _answered(chosen: Floats, names: list[str]) -> pl.Series:
+    places = np.where(chosen >= 0, chosen, len(names)).astype(np.uint32)
+    return pl.Series("answer", [*names, None], pl.String).gather(places)
 
 
 def _sets(answers: Floats, names: list[str]) -> pl.Series:

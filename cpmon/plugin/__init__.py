@@ -24,6 +24,7 @@ from cpmon.errors import InputError
 from cpmon.inputs.cells import category
 from cpmon.plugin import prose
 from cpmon.plugin.adjusters import Adjuster
+from cpmon.plugin.answerers import DEFERRED, Answerer
 from cpmon.plugin.formats import Exchange, LogFormat, Record
 from cpmon.plugin.hookspecs import hookimpl
 from cpmon.plugin.kinds import (
@@ -63,6 +64,7 @@ from cpmon.plugin.screens import Screen, Screened
 __all__ = [
     "ARRIVED_AT",
     "BASELINE",
+    "DEFERRED",
     "EXPECTED_MISSES",
     "HIGH",
     "ISSUED_AT",
@@ -73,6 +75,7 @@ __all__ = [
     "SCALE",
     "SERVED_ALREADY",
     "Adjuster",
+    "Answerer",
     "Array",
     "Assessment",
     "Block",

@@ -96,6 +96,8 @@ class Setup:
     """For an observer: the monitor's settings, and whose sets are served."""
     grouped: bool = False
     """Whether the monitor has groups, whose calibration rows may be those of all groups together."""
+    max_error: float | None = None
+    """For an answerer: the share of its answers that may be wrong."""
 
     def index(self, name: str) -> int:
         """Return where `block.columns` holds the column that a `Need` asked for, or the code of the `segment`."""

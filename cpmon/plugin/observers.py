@@ -69,6 +69,8 @@ class Issued(NamedTuple):
     """As `sets`, for those frozen at calibration. In an audit they mean nothing."""
     ids: Callable[[Ints], list[str | None]]
     """Returns the ids of these events. A label that comes a second time, as evidence, may have none."""
+    answer: Ints | None = None
+    """Under `max_error`: the class that the event's prediction was answered with, or `DEFERRED`."""
 
     def sets_of(self, method: int) -> Floats:
         """Return the sets of a watched method, in the form of `sets`. They are valid where `size` is."""

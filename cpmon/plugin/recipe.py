@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 from cpmon.config import Config, validated
 from cpmon.errors import InputError, guarded
 from cpmon.plugin.adjusters import Adjuster
+from cpmon.plugin.answerers import Answerer
 from cpmon.plugin.catalogue import Catalogue
 from cpmon.plugin.kinds import Choice, Detector, Method, Need, Plugin, Policy, Schema, Score
 from cpmon.plugin.observers import Observer
@@ -76,7 +77,13 @@ class Recipe:
         self.fixed = chosen if chosen.plugin.pure else self._score(fixed)
         detectors = dict.fromkeys(config.detector) if self.policy or config.detect else ()
         self.detectors = [self._spec(catalogue.find(name, "detector", Detector)) for name in detectors]
-        names = dict.fromkeys((*DEFAULT_OBSERVERS[:-1], *config.observers, DEFAULT_OBSERVERS[-1]))
+        self.answerer: PluginSpec[Answerer] | None = None
+        """Only the first alpha's pipelines have it, since answers do not depend on alpha."""
+        if config.max_error:
+            answerer = self._spec(catalogue.find(config.answerer, "answerer", Answerer))
+            self.answerer = answerer if alpha == config.alpha[0] else None
+        further = (*["answers"] * bool(config.max_error), *config.observers)
+        names = dict.fromkeys((*DEFAULT_OBSERVERS[:-1], *further, DEFAULT_OBSERVERS[-1]))
         observers = [self._spec(catalogue.find(name, "observer", Observer)) for name in names]
         self.observers = [spec for spec in observers if spec.plugin.every_alpha or alpha == config.alpha[0]]
         self._check_options()
@@ -89,13 +96,17 @@ class Recipe:
         for candidate in self.candidates:
             yield candidate.score
             yield from candidate.methods
-        yield from filter(None, (self.policy, *self.detectors))
+        yield from filter(None, (self.policy, *self.detectors, self.answerer))
 
     def needs(self) -> list[Need]:
         """Return the further columns to read, and refuse plugins that do not suit the task."""
         task = "classification" if self._schema.classify else "regression"
         if self.config.calibrate_per == "class" and self.forecasts and not self._schema.classify:
             raise InputError("these rows are a regression's, so they cannot be calibrated per class")
+        if self.config.max_error and not (self.forecasts and self._schema.classify):
+            raise InputError(
+                "max_error needs a classifier's probabilities, and these rows have none; leave it out"
+            )
         needs: dict[str, Need] = {}
         for spec in self.specs():
             if task not in spec.plugin.tasks:

@@ -172,7 +172,8 @@ def _call(runtime: Runtime, call: str, rows: Rows) -> pl.DataFrame | dict[str, A
         return runtime.predict([rows] if isinstance(rows, dict) else rows)
     one = runtime.predict_one(rows)
     sets = ("set",) if runtime.started.layout.classes else ("lower", "upper")
-    return {"rows": [{name: getattr(one, name) for name in ("id", *sets, "threshold", "method", "regime")}]}
+    names = ("id", *sets, "threshold", "method", "regime", *["answer"] * bool(runtime.config.max_error))
+    return {"rows": [{name: getattr(one, name) for name in names}]}
 
 
 def _has_plain_result(config: Config, row: dict[str, Any]) -> bool:

@@ -79,6 +79,7 @@ SCHEMAS = {
         lower=_REAL,
         upper=_REAL,
         set=_either("array", "null") | {"items": _TEXT},
+        answer=_either("string", "null", about="With `max_error`: the likeliest class, or null to defer."),
     )
     | {"description": "Null for a row that was set aside. Several alphas add columns such as `lower_80`."},
     "Example": _record(

@@ -11,7 +11,7 @@ groups:
         expr: |
           max without (instance, pod) (
             (last_over_time(cpmon_incident_since_timestamp_seconds[1h]) or last_over_time(cpmon_incident_open[1h]))
-            and last_over_time(cpmon_incident_open{severity="critical"}[1h]) == 1
+            and last_over_time(cpmon_incident_open{severity="critical", kind!="answers"}[1h]) == 1
           or
             last_over_time(cpmon_failing[1h]) == 1
             unless ignoring (kind, severity) last_over_time(cpmon_open_incidents{severity="critical"}[1h]) > 0
@@ -24,6 +24,19 @@ groups:
             {{ if gt $value 1.0 }}It began at {{ $value | humanizeTimestamp }}. {{ end -}}
             The monitor's page says where, and what to do.
           runbook_url: "docs/metrics.md#cpmoncoveragelow"
+
+      - alert: CpmonAnswersWrong
+        expr: |
+          max without (instance, pod) (
+            (last_over_time(cpmon_incident_since_timestamp_seconds[1h]) or last_over_time(cpmon_incident_open[1h]))
+            and last_over_time(cpmon_incident_open{kind="answers"}[1h]) == 1
+          )
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.monitor }}: the answers that users get are wrong too often."
+          description: *began
+          runbook_url: "docs/metrics.md#cpmonanswerswrong"
 
       - alert: CpmonModelDegraded
         expr: |

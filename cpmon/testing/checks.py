@@ -9,6 +9,7 @@ import polars as pl
 from cpmon.engine.block import Block
 from cpmon.engine.jit import Floats
 from cpmon.monitor import Monitor
+from cpmon.plugin.answerers import Answerer
 from cpmon.plugin.hookspecs import hookimpl
 from cpmon.plugin.kinds import Choice, Detector, Method, Policy, Score
 from cpmon.testing.trial import CALIBRATION, ROWS, Trial, play, rounds
@@ -29,7 +30,7 @@ class Broken(Exception):
 
 def _same(expected: pl.DataFrame, results: Iterable[Mapping[str, Any]], when: str, remedy: str) -> None:
     for row, (first, second) in enumerate(zip(expected.to_dicts(), results, strict=True)):
-        for name in ("threshold", "lower", "upper", "set", "regime", "method"):
+        for name in ("threshold", "lower", "upper", "set", "regime", "method", "answer"):
             if (one := first.get(name)) != (other := second.get(name)):
                 raise Broken(f"{when}, row {row} has the {name} {other!r} and not {one!r}. {remedy}")
 
@@ -168,8 +169,8 @@ def scores_invert(trial: Trial) -> None:
 
 def covers_exchangeable_data(trial: Trial) -> str:
     """On exchangeable rows, the mean coverage reaches 1 - alpha."""
-    if issubclass(trial.plugin, Detector):
-        raise Skipped("A detector makes no sets.")
+    if issubclass(trial.plugin, Detector | Answerer):
+        raise Skipped("It makes no sets.")
     summaries = [trial.replay(trial.log(seed, change=None)).summary for seed in range(REPEATS)]
     coverage, infinite = (np.mean([each[key] for each in summaries]) for key in ("coverage", "infinite"))
     target = 1 - summaries[0]["alpha"]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from cpmon.errors import CalibrationWarning, InputError
-from cpmon.plugin import Detector, Method, Observer, Plugin, Policy, Score
+from cpmon.plugin import Answerer, Detector, Method, Observer, Plugin, Policy, Score
 from cpmon.plugin.catalogue import Catalogue
 from cpmon.testing.checks import CHECKS, OBSERVER_CHECKS, Broken, Skipped
 from cpmon.testing.trial import Trial
@@ -29,12 +29,12 @@ def check(plugin: type[Plugin] | str, options: Mapping[str, Any] | None = None) 
     """Check a plugin, given as its class or its installed name. `options` go over those of its `example`."""
     catalogue = Catalogue([] if isinstance(plugin, str) else [plugin])
     found = catalogue.find(plugin if isinstance(plugin, str) else plugin.name, "plugin", Plugin)
-    known = issubclass(found, Score | Method | Detector | Policy | Observer)
+    known = issubclass(found, Score | Method | Detector | Policy | Observer | Answerer)
     checks = OBSERVER_CHECKS if issubclass(found, Observer) else CHECKS
     findings = []
     for task in found.tasks:
         trial = Trial(found, task, options or {})
-        obstacle = None if known else "It is no score, method, detector, policy or observer."
+        obstacle = None if known else "It is no score, method, detector, policy, answerer or observer."
         for each in checks:
             finding = Finding(each.__name__, task, "skipped", obstacle) if obstacle else _attempt(each, trial)
             if each is checks[0] and finding.outcome == "failed":

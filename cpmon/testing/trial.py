@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from cpmon.monitor import Monitor
+from cpmon.plugin.answerers import Answerer
 from cpmon.plugin.kinds import Detector, Plugin, Score, Task
 from cpmon.plugin.observers import Observer
 from cpmon.replays import Replay, replay
@@ -41,6 +42,8 @@ class Trial:
             place = {"method": "split", "detector": name, "detect": True}
         elif issubclass(self.plugin, Observer):
             place = {"method": "split", "observers": name}
+        elif issubclass(self.plugin, Answerer):
+            place = {"method": "split", "answerer": name, "max_error": 0.2}
         else:
             place = {"method": name}
         return place | {"options": options, "plugins": [self.plugin]}

@@ -132,9 +132,9 @@ def findings(summary: Summary) -> dict[str, str]:
 
 
 def performance(summary: Summary) -> dict[str, str]:
-    """Return the model's ordinary figures under a heading, if it has recent labels."""
+    """Return the model's ordinary figures under a heading, if it has recent labels, and those of its answers."""
     if not (found := summary.get("performance")) or not found["labelled"]:
-        return {}
+        return _answers(summary)
     words = []
     for key, name in _FIGURES.items():
         show = number if key in ("mae", "bias") else percent
@@ -143,7 +143,16 @@ def performance(summary: Summary) -> dict[str, str]:
             words.append(
                 f"{name} {show(found[key])}" + f" ({show(start)} at calibration)" * (start is not None)
             )
-    return {"The model": f"{prose.capital(', '.join(words))}."} if words else {}
+    return ({"The model": f"{prose.capital(', '.join(words))}."} if words else {}) | _answers(summary)
+
+
+def _answers(summary: Summary) -> dict[str, str]:
+    if not (found := summary.get("answers")) or found["share"] is None:
+        return {}
+    words = f"{percent(found['share'])} of the rows were answered."
+    if found["labelled"]:
+        words += f" Of {found['labelled']:,} labelled answers, {percent(found['error'])} were wrong."
+    return {"Answers": f"{words} The target is {100 * found['target']:g}% wrong."}
 
 
 def open_incidents(summary: Summary, places: Places) -> list[Summary]:

@@ -31,6 +31,7 @@ def blank(config: Config) -> Summary:
         "guarantee": None,
         "estimate": None,
         "performance": None,
+        "answers": None,
         "calibration": 0,
         "calibration_needed": None,
         "warming_up": True,

@@ -35,7 +35,7 @@ def write(config: Config, summary: Mapping[str, Any]) -> list[str]:
     notes += [
         each["error"]
         for each in (summary["guarantee"] or {}, *summary["details"].values())
-        if "error" in each
+        if isinstance(each.get("error"), str)
     ]
     if summary["few_batches"]:
         notes.append(

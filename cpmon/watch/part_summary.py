@@ -75,14 +75,16 @@ def _number(value: float) -> float | None:
 
 def _of_pipeline(pipeline: Pipeline, classes: tuple[str, ...]) -> Summary:
     warming_up = pipeline.warm_up is not None or not pipeline.calibration_rows
-    result = {
+    result: Summary = {
         "calibration": pipeline.calibration_rows,
         "calibration_needed": pipeline.quota.wanted if warming_up else None,
         "warming_up": warming_up,
         "regime_changes": copy.deepcopy(pipeline.changes),
     }
     if pipeline.forecaster:
-        return result | _of_plugins(pipeline.forecaster, classes)
+        result |= _of_plugins(pipeline.forecaster, classes)
+        result["details"] |= reports([pipeline.answering.plugin] if pipeline.answering else [])
+        return result
     return result | ({"method": WarmUp.method} if pipeline.warm_up else {})
 
 

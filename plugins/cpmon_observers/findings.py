@@ -21,6 +21,8 @@ _BRIEF = 200
 class Findings:
     def __init__(self, setup: Setup, timelines: Timelines, episodes: Episodes) -> None:
         self._setup, self._timelines, self._episodes = setup, timelines, episodes
+        self.describe = words.describe
+        """Puts a finding into words."""
 
     def served(self, episode: Episode) -> int:
         """Return the served method: that of the latest prediction, in the version that has the alarm."""
@@ -70,7 +72,7 @@ class Findings:
             versions=self._versions(lead, facts.retired if facts else frozenset()),
             changes=facts and self._changes(lead, facts),
         )
-        return words.describe(finding, self._setup) | {
+        return self.describe(finding, self._setup) | {
             "since": lead["since"],
             "since_row": lead["since_row"],
             "where": [{"column": column, "values": names} for column, names in where.items()],

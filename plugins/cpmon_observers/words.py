@@ -45,10 +45,24 @@ def describe(finding: Finding, setup: Setup) -> dict[str, str]:
     return {"what": _what(finding, setup), "cause": cause, "advice": advice}
 
 
-def _what(finding: Finding, setup: Setup) -> str:
-    span, config = finding.span, setup.monitor.config
+def place_of(finding: Finding, setup: Setup) -> str:
+    config = setup.monitor.config
     names = {config.by: "group", config.model_version: "version", config.label: "the class"}
-    place = ", ".join(f"{names[column]} {prose.some(values)}" for column, values in finding.where.items())
+    return ", ".join(f"{names[column]} {prose.some(values)}" for column, values in finding.where.items())
+
+
+def strays_of(finding: Finding) -> tuple[str, str] | None:
+    """Return the cause and its remedy, if labels that are none of the classes are most of the misses."""
+    if 2 * finding.strays <= finding.span.misses:
+        return None
+    return (
+        f"{finding.strays:,} labels are none of the model's classes.",
+        "Check how the labels are spelt. If a class is new, retrain with it.",
+    )
+
+
+def _what(finding: Finding, setup: Setup) -> str:
+    span, config, place = finding.span, setup.monitor.config, place_of(finding, setup)
     start = prose.moment(finding.since, finding.since_row)
     method = {SERVED_ALREADY: "logged", BASELINE: "baseline"}.get(finding.track, config.method)
     shown = ""
@@ -79,11 +93,8 @@ def _diagnosis(finding: Finding, setup: Setup) -> tuple[str, str]:
     config, baseline = setup.monitor.config, finding.standings[BASELINE]
     if finding.broken_input:
         return finding.broken_input, "Repair that input, and do not calibrate or retrain on these rows."
-    if 2 * finding.strays > finding.span.misses:
-        return (
-            f"{finding.strays:,} labels are none of the model's classes.",
-            "Check how the labels are spelt. If a class is new, retrain with it.",
-        )
+    if strays := strays_of(finding):
+        return strays
     if versions := finding.where.get(config.model_version):
         named = f"version {prose.some(versions)}"
         advice = {

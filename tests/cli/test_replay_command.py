@@ -35,6 +35,14 @@ def test_json_is_the_summary_of_the_same_replay_in_python(cli, task, ending):
     assert printed == cpmon.replay(frame, warmup=200, label_delay=9, name="eta").summary
 
 
+def test_max_error_and_its_option_are_flags(cli):
+    frame = log("classification", 600)
+    flags = ["--method", "split", "--warmup", 300, "--max-error", 0.2, "--set", "only=a,b"]
+    expected = cpmon.replay(frame, method="split", warmup=300, max_error=0.2, options={"only": ["a", "b"]})
+    assert summary(cli, written(frame), *flags)["answers"] == expected.summary["answers"]
+    assert set(expected.rows["answer"]) == {"a", "b", None}
+
+
 def test_flags_reach_the_method(cli):
     flags = ["--alpha", 0.2, "--method", "aci", "--set", "gamma=0.05", "--set", "window=50"]
     expected = cpmon.replay(FRAME, alpha=0.2, method="aci", options={"gamma": 0.05, "window": 50})

@@ -65,6 +65,7 @@ FLOW_SYMPTOMS = NO_LABELS | {f"{name}{{M}}": "0+50x#" for name in STRAYS}
 CASES = {
     "healthy": ({}, DAY, None),
     "served sets miss": (incident("coverage") | SET_SYMPTOMS, 60, "CpmonCoverageLow"),
+    "answers are wrong": (incident("answers"), 5, "CpmonAnswersWrong"),
     "a slice is missed": (incident("slice"), 5, "CpmonCoverageLow"),
     "a plugin says failing, and opens no incident": ({"failing{M}": "1+0x#"}, 5, "CpmonCoverageLow"),
     "the model is worse": (incident("degraded") | SET_SYMPTOMS, 60, "CpmonModelDegraded"),

@@ -43,6 +43,17 @@ def test_sets_logging_and_status(client):
     assert client.counts() == {"sent": 5, "rejected": 1, "dropped": 0, "fallbacks": 0, "waiting": 0}
 
 
+@pytest.mark.slow
+def test_the_answer_comes_from_the_service_and_a_fallback_defers(tmp_path, silent):
+    row = {"p_a": 0.9, "p_b": 0.1}
+    with in_thread(tmp_path, defaults={"max_error": 0.1}) as api, Client(api.url, "m", timeout=30) as client:
+        client.calibrate([row | {"label": "a"}] * 50)
+        assert client.predict_one(row).answer == "a"
+    client = Client(silent, "m", timeout=0.05)
+    assert client.predict_one(row).answer is None
+    client.close(0)
+
+
 def test_replicas_share_a_monitor(api):
     def replica(number):
         with Client(api.url, "m") as client:

@@ -41,6 +41,20 @@ def state(tmp_path):
 
 
 @pytest.mark.slow
+def test_answers_are_in_the_replies_and_outlast_a_crash(tmp_path):
+    settings = Settings(defaults={"method": "split", "max_error": 0.1})
+    rows = traffic.log("classification", 600).to_dicts()
+    registry = Registry(tmp_path, settings)
+    send(registry, "calibrate", rows[:500])
+    first = [send(registry, "predict", [row])["rows"][0] for row in rows[500:520]]
+    first += send(registry, "predict", rows[520:])["rows"]
+    assert {row["answer"] for row in first} == {"a", "b", "c", None}
+    crash(registry)
+    with Registry(tmp_path, settings) as registry:
+        assert send(registry, "predict", rows[500:])["rows"] == first
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("task", traffic.TASKS)
 def test_restarts_change_nothing(tmp_path, task):
     rows, monitor = traffic.log(task, 900, change=600), cpmon.Monitor("m", warmup=200)

@@ -35,7 +35,7 @@ def assert_as_alone(found, log, by=("model",), alone=lambda _: {}, **options):
     ("task", "options"),
     [
         ("regression", {}),
-        ("classification", {"label_delay": "3h", "alpha": [0.1, 0.2]}),
+        ("classification", {"label_delay": "3h", "alpha": [0.1, 0.2], "max_error": 0.1}),
         ("regression", {"method": "aci", "warmup": 5, "label_delay": 40, "segment": "x_kind"}),
     ],
 )

@@ -1,0 +1,244 @@
+"""`max_error`: a classifier answers or defers, and the error among its answers stays at the target."""
+
+import numpy as np
+import polars as pl
+import pytest
+from prometheus_client import CollectorRegistry
+
+import cpmon
+from cpmon.plugin import Answerer
+from cpmon.testing import checks
+from cpmon.testing.trial import Trial
+from cpmon_observers.answers import Answers
+from traffic import log, reloaded
+
+slow = pytest.mark.slow
+TARGET = 0.05
+
+
+def rows_of(count, seed=0, strays=0.0, first=0):
+    """Return rows whose top probability is the chance that it is right, but for a share with an unknown label."""
+    rng = np.random.default_rng(seed)
+    top = 1 - 0.5 * rng.random(count) ** 3
+    label = np.where(rng.random(count) < strays, "zebra", np.where(rng.random(count) < top, "a", "b"))
+    outputs = {"p_a": top, "p_b": 0.8 * (1 - top), "p_c": 0.2 * (1 - top)}
+    return pl.DataFrame({"id": first + np.arange(count), **outputs, "label": label})
+
+
+def calibrated(rows=2000, **settings):
+    monitor = cpmon.Monitor(**{"method": "split", "max_error": TARGET} | settings)
+    monitor.calibrate(rows_of(rows, seed=99))
+    return monitor
+
+
+def share_and_error(results, rows):
+    return results["answer"].is_not_null().mean(), (results["answer"] != rows["label"]).mean()
+
+
+def best_share(rows):
+    wrong = (rows.sort("p_a", descending=True)["label"] != "a").to_numpy()
+    return (np.flatnonzero(np.cumsum(wrong) <= TARGET * np.arange(1, len(rows) + 1))[-1] + 1) / len(rows)
+
+
+def served(monitor, rows, labelled=1.0, delay=0, step=500):
+    """Send rows in calls, and the labels of some, so many calls later."""
+    calls = list(rows.iter_slices(step))
+    chances = np.broadcast_to(labelled, len(rows))
+    known = rows.filter(np.random.default_rng(1000).random(len(rows)) < chances).select("id", "label")
+    results = []
+    for number, call in enumerate(calls):
+        results.append(monitor.predict(call.drop("label")))
+        if number >= delay:
+            monitor.observe(known.filter(pl.col("id").is_between(*calls[number - delay]["id"][[0, -1]])))
+    return pl.concat(results)
+
+
+@slow
+def test_the_calibration_rows_alone_give_about_the_best_cut():
+    rows = rows_of(10_000)
+    share, error = share_and_error(calibrated(10_000).predict(rows.drop("label")), rows)
+    assert error == pytest.approx(TARGET, abs=0.008)
+    assert share > 0.95 * best_share(rows)
+
+
+def test_without_labels_the_cut_follows_the_mix_of_confidences():
+    rows = rows_of(40_000).filter((pl.col("p_a") < 0.95) | (pl.col("id") % 4 == 0))
+    results = calibrated(10_000).predict(rows.drop("label"))
+    assert share_and_error(results[-10_000:], rows[-10_000:])[1] == pytest.approx(TARGET, abs=0.012)
+
+
+def test_rows_too_few_to_show_the_target_answer_nothing():
+    monitor = cpmon.Monitor(method="split", max_error=0.01)
+    monitor.calibrate(rows_of(50).with_columns(label=pl.lit("a")))
+    assert monitor.predict(rows_of(100).drop("label"))["answer"].is_null().all()
+
+
+def test_a_warm_up_defers_every_row():
+    answers = cpmon.Monitor(method="split", max_error=TARGET, warmup=500).predict(rows_of(1000))["answer"]
+    assert answers[:500].is_null().all()
+    assert answers[500:].is_not_null().mean() > 0.5
+
+
+@slow
+@pytest.mark.parametrize("seed", range(3))
+def test_few_and_late_labels_restore_the_target_and_then_the_share(seed):
+    worse = rows_of(60_000, seed).with_columns(
+        label=pl.when(pl.col("id") % 6 == 0, pl.col("p_a") < 0.97).then(pl.lit("zebra")).otherwise("label")
+    )
+    monitor, better = calibrated(), rows_of(60_000, seed + 10, first=60_000)
+    for rows in (worse, better):
+        share, error = share_and_error(served(monitor, rows, 0.1, 2, 2000)[30_000:], rows[30_000:])
+        assert error < 1.2 * TARGET
+        assert share > 0.9 * best_share(rows)
+
+
+@slow
+def test_labels_that_come_mostly_for_doubtful_rows_do_not_move_the_cut():
+    rows = rows_of(40_000)
+    results = served(calibrated(), rows, np.where(rows["p_a"] < 0.85, 1, 0.05), step=2000)
+    share, error = share_and_error(results, rows)
+    assert error < 1.2 * TARGET
+    assert share > 0.9 * best_share(rows)
+
+
+OPPONENTS = {
+    "every answer is wrong": lambda answered, row: answered,
+    "twice the target is wrong": lambda answered, row: answered & (row % 10 == 0),
+    "trust is won and then abused": lambda answered, row: answered & (row % 1500 >= 1400),
+}
+
+
+@slow
+@pytest.mark.parametrize("step", [1, 10, 100])
+@pytest.mark.parametrize("opponent", OPPONENTS)
+def test_an_opponent_who_sees_the_answers_cannot_pass_the_bound(opponent, step):
+    """Deferred rows would all have been right, which keeps tempting the estimate."""
+    monitor, excess = calibrated(), []
+    for call in rows_of(6000 if step < 100 else 30_000).drop("label").iter_slices(step):
+        if step == 1:
+            answered = np.array([monitor.predict_one(call.row(0, named=True)).answer is not None])
+        else:
+            answered = monitor.predict(call)["answer"].is_not_null().to_numpy()
+        wrong = OPPONENTS[opponent](answered, ids := call["id"].to_numpy())
+        for id, each in zip(ids.tolist(), wrong, strict=True):
+            monitor.observe_one(id, "zebra" if each else "a")
+        excess += (wrong - TARGET * answered).tolist()
+    bound = 4 * np.sqrt(TARGET * np.arange(1, len(excess) + 1)) + 3 * (step - 1) + 11
+    assert (np.cumsum(excess) <= bound).all()
+    assert monitor.status()["answers"]["share"] > 0
+
+
+@slow
+def test_answers_resume_after_an_outage():
+    monitor, rows = calibrated(), rows_of(14_000)
+    broken = rows.with_columns(label=pl.when(pl.col("id") < 2000).then(pl.lit("c")).otherwise("label"))
+    answers = served(monitor, broken, delay=1, step=200)["answer"]
+    assert answers[1000:2000].is_null().all()
+    assert answers[-8000:].is_not_null().mean() > 0.85 * best_share(rows)
+
+
+@pytest.mark.parametrize("settings", [{}, pytest.param({"alpha": [0.1, 0.3], "method": "auto"}, marks=slow)])
+def test_answers_change_no_set_and_depend_on_no_cut_or_save(settings):
+    rows = rows_of(200, strays=0.05)
+    whole = calibrated(300, **settings).predict(rows)
+    assert whole.drop("answer").equals(calibrated(300, max_error=None, **settings).predict(rows))
+    monitor = calibrated(300, **settings)
+    singly = [monitor.predict_one(row).answer for row in rows[:100].to_dicts()]
+    monitor = reloaded(monitor)
+    assert monitor.predict(rows[:100])["answer"].to_list() == singly
+    assert singly + monitor.predict(rows[100:])["answer"].to_list() == whole["answer"].to_list()
+    assert set(whole["answer"]) == {"a", None}
+
+
+def test_a_bad_row_has_no_answer_and_a_group_may_be_named_answer():
+    row = {"p_a": 1.0, "p_b": 0.0, "p_c": 0.0}
+    assert calibrated().predict([row, row | {"p_a": 7.0}])["answer"].to_list() == ["a", None]
+    grouped = cpmon.Monitor(method="split", by="answer")
+    assert grouped.predict([row | {"answer": "yes"}])["answer"].to_list() == ["yes"]
+
+
+def test_the_summary_and_the_gauges_count_the_answers():
+    monitor, rows = calibrated(), rows_of(1500, strays=0.01)
+    share, error = share_and_error(results := monitor.predict(rows), rows)
+    found = monitor.status()["answers"]
+    assert [found[key] for key in ("share", "error", "target")] == pytest.approx([share, error, TARGET])
+    assert found["recent_share"] == pytest.approx(results["answer"][-1000:].is_not_null().mean())
+    assert all(isinstance(note, str) for note in monitor.status()["notes"])
+    (registry := CollectorRegistry()).register(cpmon.Collector(monitor))
+    assert registry.get_sample_value("cpmon_answers_error", {"monitor": "model"}) == found["error"]
+
+
+@slow
+def test_wrong_answers_open_an_incident_that_shows_them_and_later_closes():
+    monitor = calibrated()
+    served(monitor, rows_of(6000))
+    assert monitor.status()["incidents"] == []
+    results = served(monitor, rows_of(1000, 1, strays=0.3, first=6000), step=1000)
+    (incident,) = (each for each in monitor.status()["incidents"] if each["kind"] == "answers")
+    assert (incident["severity"], incident["closed"]) == ("critical", None)
+    assert incident["since_row"] == pytest.approx(6000, abs=150)
+    assert "none of the model's classes" in incident["cause"]
+    answered = set(results.drop_nulls("answer")["id"].cast(pl.String))
+    assert len(incident["examples"]) == 20
+    assert all(each["id"] in answered and each["label"] != "a" for each in incident["examples"])
+    served(monitor, rows_of(10_000, 2, first=7000))
+    assert [bool(x["closed"]) for x in monitor.status()["incidents"] if x["kind"] == "answers"] == [True]
+
+
+@slow
+def test_the_incident_names_the_version_whose_answers_are_wrong():
+    monitor = calibrated()
+    served(monitor, rows_of(4000).with_columns(model_version=pl.lit("v1")))
+    served(monitor, rows_of(1000, 1, 0.3, 4000).with_columns(model_version=pl.lit("v2")), step=1000)
+    (incident,) = (each for each in monitor.status()["incidents"] if each["kind"] == "answers")
+    assert incident["where"] == [{"column": "model_version", "values": ["v2"]}]
+
+
+@slow
+@pytest.mark.parametrize("check", checks.OBSERVER_CHECKS)
+def test_the_observer_conforms_when_it_has_answers_to_watch(check):
+    trial = Trial(Answers, "classification", {})
+    trial.settings["max_error"] = 0.2
+    check(trial)
+    assert trial.replay(trial.log()).summary["answers"]["labelled"] > 100
+
+
+def test_a_filter_holds_the_error_among_what_it_lets_through():
+    rng = np.random.default_rng(0)
+    chance = rng.beta(0.5, 0.5, 12_000)
+    rows = pl.DataFrame({"p_good": chance, "label": np.where(rng.random(12_000) < chance, "good", "bad")})
+    monitor = cpmon.Monitor(method="split", max_error=TARGET, options={"only": "good"})
+    monitor.calibrate(rows[:4000])
+    results = monitor.predict(rows[4000:])
+    assert set(results["answer"]) == {"good", None}
+    assert share_and_error(results, rows[4000:])[1] == pytest.approx(TARGET, abs=0.012)
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows", "message"),
+    [
+        ({}, log("regression", 50), "needs a classifier's probabilities"),
+        ({}, [{"set": ["a"], "label": "a"}], "needs a classifier's probabilities"),
+        ({"options": {"only": "d"}}, rows_of(50), "the classes are a, b, c"),
+        ({"max_error": 3}, rows_of(50), "less than 1"),
+        ({"answerer": "aci"}, rows_of(50), "unknown answerer"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(settings, rows, message):
+    with pytest.raises(cpmon.InputError, match=message):
+        cpmon.Monitor(**{"max_error": TARGET} | settings).predict(rows)
+
+
+def test_another_answerer_may_take_its_place_and_fails_whole():
+    class Sure(Answerer):
+        name = "sure"
+
+        def answers(self, block):
+            if (block.outputs == 1).any():
+                raise ValueError("too sure")
+            return block.outputs.max(axis=1) >= 1 - self.setup.max_error
+
+    monitor, rows = calibrated(answerer="sure", plugins=[Sure]), rows_of(50)
+    with pytest.raises(cpmon.PluginError, match="sure"):
+        monitor.predict(rows.with_columns(p_a=1.0, p_b=0.0, p_c=0.0))
+    assert monitor.predict(rows)["answer"].is_not_null().to_list() == (rows["p_a"] >= 0.95).to_list()
