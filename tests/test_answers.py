@@ -203,6 +203,24 @@ def test_the_observer_conforms_when_it_has_answers_to_watch(check):
     assert trial.replay(trial.log()).summary["answers"]["labelled"] > 100
 
 
+@slow
+@pytest.mark.parametrize("step", [700, 20_000])
+def test_harder_traffic_opens_a_warning_before_any_label(step):
+    usual, harder = rows_of(12_000), rows_of(12_000, 1).filter(pl.col("p_a") < 0.93)[:4000]
+    rows, monitor = pl.concat([usual[:8000], harder, usual[8000:]]).drop("id", "label"), calibrated()
+    for call in rows.iter_slices(step):
+        monitor.predict(call)
+    (incident,) = (each for each in monitor.status()["incidents"] if "deferred" in each["what"])
+    assert (incident["kind"], incident["since_row"], incident["closed"]) == ("estimate", 8000, "unknown")
+
+
+@slow
+def test_hard_hours_of_every_day_open_no_warning():
+    rows, monitor = rows_of(24_000).with_columns(day=pl.col("id") % 4).sort("day", "p_a"), calibrated()
+    monitor.predict(rows.drop("id", "label").with_columns(timestamp=1.8e9 + 14.4 * pl.int_range(24_000)))
+    assert [each for each in monitor.status()["incidents"] if "deferred" in each["what"]] == []
+
+
 def test_a_filter_holds_the_error_among_what_it_lets_through():
     rng = np.random.default_rng(0)
     chance = rng.beta(0.5, 0.5, 12_000)

@@ -21,6 +21,7 @@ from cpmon_observers.alarms import Alarms
 from cpmon_observers.cases import Cases
 from cpmon_observers.columns import Columns
 from cpmon_observers.counting import ALL
+from cpmon_observers.doubts import Doubts
 from cpmon_observers.episodes import Episode
 from cpmon_observers.evidence import RECENT
 from cpmon_observers.examples import MOST, examples_of, rows_of
@@ -56,20 +57,21 @@ class Answers(Alarms):
         "recent_share": "The share of the latest predictions that were answered.",
         "recent_error": "The share of the latest labelled answers that were wrong.",
     }
-    state = Alarms.state | {"totals": "_totals", "latest": "_latest", "wrong": "_wrong"}
+    state = Alarms.state | {"totals": "_totals", "latest": "_latest", "wrong": "_wrong", "doubts": "_doubts"}
 
     def __init__(self, setup: Setup, options: Any) -> None:
         self._target = setup.monitor.config.max_error
         super().__init__(replace(setup, alpha=self._target or setup.alpha), options)
         self.cases = _Cases(self.setup, self.timelines, self.episodes)
         self.cases.findings.describe = _describe
-        self._columns = Columns(setup)
+        self._columns, self._doubts = Columns(setup), Doubts(self.setup)
         self._totals, self._latest = np.zeros(len(_TOTALS)), np.zeros(0, np.bool_)
         self._wrong: Rows = {}
 
     @hookimpl
     def restart(self, part: int, calibration: Calibration) -> None:
         super().restart(part, calibration._replace(missed=None, per="pool"))
+        self._doubts.restart(part, calibration.rows)
 
     @hookimpl
     def observe(self, issued: Issued) -> None:
@@ -82,6 +84,9 @@ class Answers(Alarms):
             [len(made), made.sum(), np.count_nonzero(weight), weight.sum(), weight @ wrong]
         )
         self._latest = np.concatenate([self._latest, made])[-RECENT:].copy()
+        # A group may well differ from calibration rows that are those of all groups.
+        if len(made) and not self.setup.grouped:
+            self._doubts.observe(issued, given)
         if given.any():
             super().observe(_as_sets(issued, given, wrong))
         if self.setup.monitor.config.examples and len(new := np.flatnonzero(wrong & (weight > 0))[-_KEPT:]):
