@@ -51,10 +51,17 @@ def adjusted(adjuster: Adjuster, block: Block, fit: Floats, threshold: Floats) -
 
 
 def by_class(fit: Floats, own: Floats, common: Floats) -> Issue:
-    """Express a threshold for each class as one `common` threshold, by shifting each class's score by the gap."""
+    """Express a threshold for each class as one `common` threshold, by shifting each class's score by the gap.
+
+    With more than two classes, gaps below 1 are scaled too. Widening shrinks a threshold's distance from 1 by a
+    factor, and must do so for each class: the common threshold's step would take a high one past every score.
+    """
     threshold = np.where(np.isfinite(common), common, 0.0)[:, None]
-    with np.errstate(invalid="ignore"):
-        shifted = threshold + np.nan_to_num(fit - own, posinf=1e300, neginf=-1e300)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        gap = fit - own
+        if fit.shape[1] > 2:
+            gap *= np.where((own < 1) & (threshold < 1) & np.isfinite(own), (1 - threshold) / (1 - own), 1.0)
+        shifted = threshold + np.nan_to_num(gap, posinf=1e300, neginf=-1e300)
     inside, outside = np.minimum(shifted, threshold), np.maximum(shifted, np.nextafter(threshold, np.inf))
     threshold = np.where((own == np.inf).all(axis=1), np.inf, threshold[:, 0])
     return read_only(np.where(fit <= own, inside, outside)), threshold, None
@@ -165,6 +172,14 @@ class Candidate(Stateful):
     def lacking(self) -> dict[int, int]:
         """Return how many more scores each class needs for a finite threshold of its own."""
         return {}
+
+    def sharing(self) -> list[list[int]]:
+        """Return the clusters of classes that share a threshold, though each is to have its own."""
+        return []
+
+    def scoped(self, promise: Guarantee, overall: bool) -> Guarantee:
+        """Add for which classes a promise holds. One that is `overall` is a policy's, and never holds for each."""
+        return promise
 
     def promise(self) -> Guarantee:
         if len(self.plugins) == 1 and ":" not in self.name:

@@ -81,7 +81,7 @@ class Forecaster(Stateful):
         self.screen = recipe.screen(setup) if recipe.screen else None
         own = replace(setup, owner=f"{setup.owner}/adjuster")
         self.adjuster = recipe.adjuster(own) if recipe.adjuster else None
-        self._per = per
+        self.per = per
         ceiling = max(self.scorers[place].plugin.ceiling for place in self._scorer_of)
         self.guard = Guard(setup, ceiling) if recipe.policy else None
         self._batches = batches.BatchSampler(setup.seed, thins=self.guard is not None)
@@ -130,7 +130,7 @@ class Forecaster(Stateful):
         for detection in self.selector.detections if self.selector else ():
             guarded(detection.plugin.name, detection.plugin.calibrate, rows, scores[0])
         if self.screen:
-            guarded(self.screen.name, self.screen.calibrate, block, self._per == "class", legacy)
+            guarded(self.screen.name, self.screen.calibrate, block, self.per == "class", legacy)
         if self.adjuster:
             guarded(self.adjuster.name, self.adjuster.calibrate, block)
         return batches.effective_size(block, alike), read_only(fixed > self.baseline[0])
@@ -308,7 +308,9 @@ class Forecaster(Stateful):
 
     def promise(self) -> Guarantee:
         policy = self.selector and self.selector.policy
-        return policy.guarantee if policy else self.candidates[0].promise()
+        return self.active().scoped(
+            policy.guarantee if policy else self.candidates[0].promise(), bool(policy)
+        )
 
 
 class WarmUp(Stateful):

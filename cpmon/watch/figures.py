@@ -34,6 +34,7 @@ def blank(config: Config) -> Summary:
         "answers": None,
         "calibration": 0,
         "calibration_needed": None,
+        "calibrated_per": None,
         "warming_up": True,
         "labelled_share": None,
         "labelled_only": False,
@@ -42,7 +43,7 @@ def blank(config: Config) -> Summary:
             ("label_delay_rows", "label_delay_seconds", "label_horizon_seconds", "last_label_time")
         ),
         **{name: {} for name in ("classes", "segments", "lacking_labels", "shifted_features", "details")},
-        **{name: [] for name in ("weak_classes", "regime_changes", "alarms")},
+        **{name: [] for name in ("weak_classes", "class_clusters", "regime_changes", "alarms")},
     }
 
 

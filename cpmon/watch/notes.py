@@ -15,6 +15,19 @@ def too_few(needed: int) -> str:
     return f"There are too few calibration rows, so sets are infinite: at least {needed:,} are needed."
 
 
+def _class_advice(config: Config, summary: Mapping[str, Any]) -> str:
+    if "class" not in (config.calibrate_per, summary["calibrated_per"]):
+        return (
+            "The target holds for all classes together. If each must be covered, serve sets that are "
+            "calibrated per class."
+        )
+    if summary["served"] != summary["own"]:
+        return "The served sets are not this monitor's own, which aim at the target in each class."
+    if set(summary["weak_classes"]) & {name for names in summary["class_clusters"] for name in names}:
+        return "A class with few labels shares its threshold with others; calibrate on more rows of it."
+    return "Its rows may differ from those that its threshold rests on; calibrate on recent rows."
+
+
 def write(config: Config, summary: Mapping[str, Any]) -> list[str]:
     notes = []
     have, finite = summary["calibration"], scores_needed(Fraction(repr(summary["alpha"])))
@@ -51,8 +64,8 @@ def write(config: Config, summary: Mapping[str, Any]) -> list[str]:
     served = {name: summary["classes"][name][summary["served"]] for name in summary["weak_classes"]}
     if weak := [f"{name} ({percent(x['coverage'])})" for name, x in served.items() if not x["named_by"]]:
         notes.append(
-            f"Far below target over all labels so far: the class{'es' * (len(weak) > 1)} {some(weak)}. The target "
-            "holds for all classes together. If each must be covered, serve sets that are calibrated per class."
+            f"Far below target over all labels so far: the class{'es' * (len(weak) > 1)} {some(weak)}. "
+            + _class_advice(config, summary)
         )
     if summary["unknown_classes"]:
         notes.append(

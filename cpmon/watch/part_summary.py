@@ -102,6 +102,8 @@ def _of_plugins(forecaster: Forecaster, classes: tuple[str, ...]) -> Summary:
         "calibration_needed": active.shortfall(),
         "few_batches": forecaster.few_batches,
         "lacking_labels": {classes[k]: count for k, count in active.lacking().items()},
+        "calibrated_per": forecaster.per,
+        "class_clusters": [[classes[k] for k in members] for members in active.sharing()],
         "shifted_features": next(filter(None, shifted), {}),
         "details": details,
     }

@@ -25,6 +25,8 @@ def of_summary(wanted, found, tolerance, place):
         for key, value in _with_full_sets(wanted).items():
             if key == "assumption" and value.startswith("Each label is one of the classes"):
                 continue  # Other labels are now left out.
+            if key == "promise" and found[key].startswith(value + " That "):
+                continue  # It now goes on to say for which classes it holds.
             if key in _UNMATCHED and (".parts" in place or _has_several_models(wanted)):
                 continue
             if key == "calibration_needed" and wanted["own"] == "logged":
