@@ -5,18 +5,16 @@ import os
 import runpy
 from pathlib import Path
 
-import numpy as np
 import polars as pl
 import pytest
 from prometheus_client import CollectorRegistry
-from scipy.special import softmax
 
 import cpmon
 from cpmon.testing import assert_conforms, example_rows
 from serving import CALIBRATION, Process
 
 FOLDER = Path(__file__).parents[1] / "examples" / "plugins"
-NAMES = {"cautious": "Cautious", "label_shift": "LabelShift", "stuck": "Stuck", "streak": "Streak"}
+NAMES = {"cautious": "Cautious", "by_class": "ByClass", "stuck": "Stuck", "streak": "Streak"}
 PLUGINS = {name: runpy.run_path(str(FOLDER / f"{name}.py"))[cls] for name, cls in NAMES.items()}
 
 
@@ -25,7 +23,7 @@ PLUGINS = {name: runpy.run_path(str(FOLDER / f"{name}.py"))[cls] for name, cls i
 def test_an_example_is_short_is_linked_and_conforms(path):
     assert len(path.read_text().splitlines()) < 40
     assert f"(../examples/plugins/{path.name})" in (FOLDER.parents[1] / "docs" / "plugins.md").read_text()
-    assert_conforms(PLUGINS[path.stem], {"ratios": {"a": 2}} if path.stem == "label_shift" else None)
+    assert_conforms(PLUGINS[path.stem], {"ratios": {"a": 2}} if path.stem == "by_class" else None)
 
 
 def test_cautious_keeps_coverage_under_drift_without_arrays():
@@ -36,41 +34,10 @@ def test_cautious_keeps_coverage_under_drift_without_arrays():
     assert "numpy" not in (FOLDER / "cautious.py").read_text()
 
 
-BEFORE, AFTER = np.array([0.6, 0.3, 0.1]), np.array([0.1, 0.2, 0.7])
-RATIOS = dict(zip("abc", AFTER / BEFORE, strict=True))
-
-
-def classified(random, shares, count):
-    """Rows whose classes have these shares, with the probabilities that are right for `BEFORE`."""
-    label = random.choice(3, count, p=shares)
-    signal = random.normal(size=(count, 3)) + 1.5 * np.eye(3)[label]
-    chances = softmax(1.5 * signal + np.log(BEFORE), axis=1)
-    return pl.DataFrame(chances, schema=["p_a", "p_b", "p_c"]).with_columns(
-        label=np.array(list("abc"))[label]
-    )
-
-
-@pytest.mark.slow
-def test_label_shift_covers_where_split_does_not():
-    shifted = {"method": "label_shift", "options": {"ratios": RATIOS}, "plugins": [PLUGINS["label_shift"]]}
-    coverage = []
-    for random in map(np.random.default_rng, range(20)):
-        calibration, live = classified(random, BEFORE, 2000), classified(random, AFTER, 1000)
-        both = [
-            cpmon.replay(live, calibration=calibration, **each) for each in (shifted, {"method": "split"})
-        ]
-        coverage.append([each.summary["coverage"] for each in both])
-    weighted, split = np.mean(coverage, axis=0)
-    assert weighted == pytest.approx(0.9, abs=0.015)
-    assert split < 0.8
-
-
-def test_label_shift_gives_each_class_the_threshold_of_the_paper():
+def test_by_class_gives_each_class_the_threshold_of_the_paper():
     """Nine scores of weight 1 hold 0.9 of all weight beside a test point of 1, and less beside one of 2."""
     options = {"ratios": {"b": 2}}
-    monitor = cpmon.Monitor(
-        method="label_shift", score="lac", options=options, plugins=[PLUGINS["label_shift"]]
-    )
+    monitor = cpmon.Monitor(method="by_class", score="lac", options=options, plugins=[PLUGINS["by_class"]])
     monitor.calibrate([{"p_a": 0.8, "p_b": 0.1, "p_c": 0.1, "label": "a"}] * 9)
     sets = monitor.predict([{"p_a": 0.9, "p_b": 0.0, "p_c": 0.1}, {"p_a": 0.1, "p_b": 0.0, "p_c": 0.9}])[
         "set"

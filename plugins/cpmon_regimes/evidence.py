@@ -6,6 +6,7 @@ import numpy as np
 
 from cpmon.plugin import Block, Bools, Detector, Floats, Ints, Need, Regime, Schema, Setup
 from cpmon_regimes import explanation, instability
+from cpmon_regimes.mix import Mixes
 from cpmon_regimes.watch import Watch
 from cpmon_shared import watched
 
@@ -25,7 +26,7 @@ class Evidence(Detector):
     """
 
     name = "evidence"
-    state = ("watch", "noise", "latest", "shown")
+    state = ("watch", "noise", "latest", "shown", "mixes")
 
     def __init__(self, setup: Setup, options: Any) -> None:
         super().__init__(setup, options)
@@ -33,6 +34,7 @@ class Evidence(Detector):
         self.watch = Watch(MODEL_ERROR, falls=True)
         self.noise = instability.Instability(setup) if instability.supplied(setup) else None
         self.latest, self.shown = explanation.calm(), int(Regime.stationary)
+        self.mixes = Mixes() if setup.classify else None
 
     @classmethod
     def needs(cls, options: Any, schema: Schema) -> list[Need]:
@@ -47,19 +49,37 @@ class Evidence(Detector):
         self.watch.fit(inputs, self._categorical, score, self._sign(block), features or None)
         if self.noise:
             self.noise.calibrate(block)
+        if self.mixes:
+            self.mixes.calibrate(block)
 
     def detect(self, block: Block, score: Floats) -> tuple[Ints, Changes]:
         found = self.watch.streams.read(watched.values(block), score, self._sign(block))
         regime = np.empty(len(score), np.int64)
-        changes = [
-            (event, explanation.explain(Regime(regime[event]), self.watch, self.setup))
-            for event in self.watch.changes(found, block.is_label, block.row, regime)
-        ]
+        changes, done = Changes(), 0
+        for event in self.watch.changes(found, block.is_label, block.row, regime):
+            words = explanation.explain(Regime(regime[event]), self.watch, self.setup)
+            if self.mixes and regime[event] != Regime.stationary:
+                self.mixes.add(block, slice(done, done := event + 1))
+                words = explanation.with_classes(words, self.mixes, self.setup)
+            changes.append((event, words))
+        if self.mixes:
+            self.mixes.add(block, slice(done, None))
         return self._overlaid(regime, changes, self.noise.detect(block)) if self.noise else (regime, changes)
 
     def report(self) -> dict[str, Any]:
         moved = explanation.moved_inputs(self.watch, self.setup)
-        return {"shifted_features": {self._names[j]: distance for j, distance in moved.items()}}
+        report: dict[str, Any] = {
+            "shifted_features": {self._names[j]: distance for j, distance in moved.items()}
+        }
+        if self.mixes and (grown := self.mixes.grown()[1]):
+            report["grown_classes"] = {
+                self.setup.classes[k]: {"before": before, "now": now} for k, (before, now) in grown.items()
+            }
+        return report
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Release 0.1.0 counted no classes, so none is named until the next calibration."""
+        super().restore({"mixes": self.mixes and Mixes().export()} | saved)
 
     def _sign(self, block: Block) -> Floats:
         if self.setup.classify:

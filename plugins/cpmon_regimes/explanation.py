@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from cpmon.plugin import Floats, Regime, Setup
+from cpmon_regimes.mix import Mixes
 from cpmon_regimes.streams import INPUTS, SIGN, SIZE, SIZE_EXPECTED
 from cpmon_regimes.verdict import ON_SCORES
 from cpmon_regimes.watch import Watch
 from cpmon_shared import bins, watched
 from cpmon_shared.bins import NULL
 
-MOST_FEATURES = 5
+MOST_FEATURES = MOST_CLASSES = 5
 CAVEAT = (
     "Logs alone cannot tell a small attack on every request from drift; "
     "that takes the model's outputs under input noise."
@@ -82,6 +83,24 @@ def explain(regime: Regime, watch: Watch, setup: Setup) -> dict[str, Any]:
     if moves:
         evidence += f" Among the inputs, {', '.join(moves)}."
     return {"evidence": evidence, "features": features, "e_value": bets.e_value(leader), "caveat": CAVEAT}
+
+
+def with_classes(words: dict[str, Any], mixes: Mixes, setup: Setup) -> dict[str, Any]:
+    """Add the classes that grew to an explanation, if any did: to its `evidence`, and as `classes`."""
+    (rows, grown), verb = mixes.grown(), "grew"
+    if not grown and bins.outputs_of(setup)[0][1] in words["features"]:
+        # Among many classes, their mix is seen to move before any one of them has rows enough to be sure of.
+        leading = list(mixes.predictions.grown(changed=True).items())[:MOST_CLASSES]
+        rows, grown, verb = "predictions", dict(leading), "seem to have grown most"
+    if not grown:
+        return words
+    shares = [f"{setup.classes[k]} ({before:.1%} to {now:.1%})" for k, (before, now) in grown.items()]
+    more = f" and {len(shares) - MOST_CLASSES} more" * (len(shares) > MOST_CLASSES)
+    sentence = f"Among the latest {rows}, these classes {verb}: {', '.join(shares[:MOST_CLASSES])}{more}."
+    return words | {
+        "evidence": f"{words['evidence']} {sentence}",
+        "classes": [setup.classes[k] for k in grown],
+    }
 
 
 def _recent(watch: Watch) -> Floats:

@@ -1,4 +1,4 @@
-"""Weighting for label shift (Podkopaev and Ramdas, 2021), with a threshold for each class."""
+"""A threshold for each class: the core of the built-in `label_shift`, for given ratios."""
 
 import numpy as np
 from pydantic import NonNegativeFloat
@@ -6,15 +6,15 @@ from pydantic import NonNegativeFloat
 from cpmon.plugin import Block, Floats, Guarantee, Method, Options, Window, hookimpl, weighted_quantile
 
 
-class LabelShiftOptions(Options):
+class ByClassOptions(Options):
     ratios: dict[str, NonNegativeFloat] = {}
     """Each class's share of live rows over its share of the calibration rows. It is 1 if not given."""
 
 
-class LabelShift(Method):
+class ByClass(Method):
     """Weighs each calibration row, and each class that a prediction may have, by the class's ratio."""
 
-    name, tasks, Options = "label_shift", ("classification",), LabelShiftOptions
+    name, tasks, Options = "by_class", ("classification",), ByClassOptions
     class_thresholds = True
     guarantee = Guarantee(
         "Coverage is at least 1 - alpha.", "Only the shares of the classes change, and by the given ratios."
