@@ -345,7 +345,14 @@ class Layout(Stateful):
         return read if self.needs_features else Cells(read.values)
 
     def _categories(self, feature: int, column: pl.Series) -> Cells:
-        return cells.by_value(column, self.spellings.reader(feature))
+        found = cells.by_value(column, self.spellings.reader(feature))
+        if self.spellings.is_full(feature):
+            # Rare values may have taken the room of common ones.
+            counts, note = cells.texts(column).alias("name").value_counts(), self.spellings.reader(feature)
+            common = counts.filter(pl.col("count") > 1).sort("count", "name", descending=True)
+            for name in common["name"][: self.spellings.most // 2]:
+                note(name)
+        return found
 
     def _open_bounds(self, fields: Floats, columns: list[pl.Series]) -> None:
         """JSON writers turn infinity into null, so a null bound beside another is open. NaN is a fault."""

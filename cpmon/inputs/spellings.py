@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from cpmon.engine.state import Stateful
 from cpmon.inputs.cells import category
 from cpmon.inputs.vocabulary import LONGEST_NAME
@@ -17,22 +19,25 @@ class Spellings(Stateful):
     """Each feature has a table that fills and the full one before it, so a name that is still in use is kept."""
 
     def __init__(self, features: int) -> None:
-        self._most = min(max(_IN_ALL // max(features, 1), _FEWEST), _MOST)
+        self.most = min(max(_IN_ALL // max(features, 1), _FEWEST), _MOST)
         self._tables: dict[int, tuple[Names, Names]] = {}
 
     def reader(self, feature: int) -> Callable[[str | None], float]:
         """Return a function that gives a category's code, and notes its name. It serves for one call's rows."""
         new, old = self._tables.setdefault(feature, ({}, {}))
-        if len(new) >= self._most:
+        if len(new) >= self.most:
             new, old = self._tables[feature] = {}, new
 
         def read(text: str | None) -> float:
             code = category(text)
-            if code not in new and text and code == code and len(new) < self._most:
+            if code not in new and text and code == code and len(new) < self.most:
                 new[code] = old.get(code) or text.strip()[:LONGEST_NAME]
             return code
 
         return read
+
+    def is_full(self, feature: int) -> bool:
+        return len(self._tables[feature][0]) >= self.most
 
     def is_fresh(self, feature: int, code: float) -> bool:
         """Whether reading this category would note something."""
@@ -54,10 +59,15 @@ class Spellings(Stateful):
         return roll_back
 
     def export(self) -> dict[str, Any]:
-        return {str(feature): [[*each.values()] for each in both] for feature, both in self._tables.items()}
+        return {
+            str(feature): [
+                {"codes": np.fromiter(each, np.float32), "names": [*each.values()]} for each in both
+            ]
+            for feature, both in self._tables.items()
+        }
 
     def restore(self, saved: dict[str, Any]) -> None:
-        def table(names: list[str]) -> Names:
-            return {category(name): name for name in names}
+        def table(part: dict[str, Any]) -> Names:
+            return dict(zip(part["codes"].tolist(), part["names"], strict=True))
 
         self._tables = {int(feature): (table(new), table(old)) for feature, (new, old) in saved.items()}

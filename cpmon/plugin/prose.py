@@ -45,6 +45,11 @@ def iso(seconds: float | None) -> str | None:
     return datetime.fromtimestamp(seconds or 0, UTC).isoformat() if known else None
 
 
+def seconds(time: str | None) -> float:
+    """Return the time that `iso` has spelt, or NaN for none."""
+    return datetime.fromisoformat(time).timestamp() if time else float("nan")
+
+
 def moment(time: float | str | None, row: int | None = None) -> str:
     """Return a time to the minute, or else the row, or else nothing.
 

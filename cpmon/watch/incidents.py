@@ -33,8 +33,9 @@ _REVISABLE: dict[str, Any] = {
     "parts": None,
     "narrowed": None,
     "explains": False,
+    "until": None,
 }
-_HIDDEN = ("parts", "topic", "holders", "marks", "narrowed", "explains")
+_HIDDEN = ("parts", "topic", "holders", "marks", "narrowed", "explains", "until")
 
 
 Mark = tuple[str, int]
@@ -119,7 +120,8 @@ class Incidents(Stateful):
         """Change `what`, `cause`, `advice`, `since`, `since_row`, `where`, `examples` or `parts`: all JSON values.
 
         An observer that knows better than the incident's others where it is gives such details as `narrowed`. They
-        stand until that is None again. `explains` says of a `slice` incident that the other rows are healthy.
+        stand until that is None again. `explains` says of a `slice` incident that the other rows are healthy, and
+        `until` is the time of the last prediction that has failed.
         """
         for incident in self._with(id):
             incident.update(_checked(details))
@@ -185,7 +187,7 @@ def _checked(details: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"an incident has no {min(unknown)!r}; it has {', '.join(_REVISABLE)}")
     if details.get("narrowed"):
         details = details | {"narrowed": _checked(details["narrowed"])}
-    return as_json(details | ({"since": iso(details["since"])} if "since" in details else {}))
+    return as_json(details | {key: iso(details[key]) for key in ("since", "until") if key in details})
 
 
 def as_json(values: dict[str, Any]) -> dict[str, Any]:

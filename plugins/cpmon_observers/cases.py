@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from cpmon.plugin import BASELINE, Review, Setup, Stateful
 from cpmon_observers.counting import ALL
 from cpmon_observers.episodes import Episode, Episodes
-from cpmon_observers.evidence import DOUBT, RECOVERY
+from cpmon_observers.evidence import DOUBT, RECOVERY, Span
 from cpmon_observers.findings import Findings
 from cpmon_observers.series import Timelines
 from cpmon_observers.standing import standing_of
@@ -34,6 +34,7 @@ class Cases(Stateful):
             if cleared is None or episode["incident"] is None:
                 self._place(episode, time)
             if cleared is not None and episode["kind"]:
+                self._incidents.revise(episode["incident"] or 0, until=Span(*episode["span"]).last)
                 self._incidents.close(episode["incident"] or 0, time, (str(episode["home"]), cleared))
                 episode["kind"] = None
 

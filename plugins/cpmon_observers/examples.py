@@ -1,6 +1,5 @@
 """The observer that gives each incident some rows that show it."""
 
-from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -51,7 +50,7 @@ def rows_of(issued: Issued, events: Ints, columns: Columns) -> Rows:
 
 def examples_of(rows: Rows, method: int, names: list[Any], columns: Columns, setup: Setup) -> list[Example]:
     """Return rows with the sets of a watched method, and their values in the columns of these names."""
-    shown = [columns.names.index(name) for name in names if name in columns.names]
+    shown = [columns.place(name, True) for name in names if name in columns.names]
     found = []
     for row, (top, output, label) in enumerate(
         zip(*(rows[x].tolist() for x in ("top", "output", "label")), strict=True)
@@ -91,10 +90,6 @@ def set_aside(rows: SetAside, places: Ints) -> list[Example]:
         {"id": id, "time": prose.iso(float(times[place])), **blank, "columns": {"reason": rows.reason[place]}}
         for place, id in zip(places.tolist(), rows.ids(places), strict=True)
     ]
-
-
-def _seconds(time: str) -> float:
-    return datetime.fromisoformat(time).timestamp()
 
 
 def _identity(example: Example) -> tuple[Any, ...]:
@@ -185,14 +180,14 @@ class Examples(Observer):
         )
         when, dated = moments(rows)
         if dated and incident["since"]:
-            wanted &= when >= _seconds(incident["since"]) - 1e-6
+            wanted &= when >= prose.seconds(incident["since"]) - 1e-6
         elif not self.setup.grouped:
             wanted &= rows["position"] >= (incident["since_row"] or 0)
         places = np.flatnonzero(wanted)
         places = places[np.argsort(when[places], kind="stable")]
         stop = len(places) if incident["holders"] or kind not in _OF_MISSES else 0
         if dated and incident["raised"] and kind in _OF_MISSES:
-            stop = int(np.searchsorted(when[places], _seconds(incident["raised"]), "right"))
+            stop = int(np.searchsorted(when[places], prose.seconds(incident["raised"]), "right"))
         places = places[: max(stop, MOST)][-MOST:]
         names = [self._columns.names[j] for j in (GROUP, VERSION) if not np.isnan(rows["values"][:, j]).all()]
         names = [*(each["column"] for each in where), *names]

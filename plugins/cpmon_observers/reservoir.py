@@ -18,12 +18,17 @@ _DECAY = 1.15
 """A row's chance falls with this power of its age. That bounds the sample at under 8 times `dense` rows."""
 _LEAST_SHARE, _DENSE_A_DAY = 1 / 8, 2
 """Past so many times `dense` rows a day, fewer are let in, down to this share."""
+MISDATED, _LATEST = 180 * DAY, 64
+"""A few rows that are so far ahead of the last so many to arrive are taken to have no time."""
 _PAGES, _SOONEST = 16, 1024
 
 
 def moments(rows: Rows) -> tuple[Floats, bool]:
     """Return what orders the rows, and whether that is their time. One timestamp for all says nothing."""
     time, position = rows["time"], rows["position"]
+    is_ahead = time > np.fmax.reduce(time[-_LATEST:]) + MISDATED
+    if 0 < np.count_nonzero(is_ahead) < len(time) / 4:
+        time = np.where(is_ahead, np.nan, time)
     known = time[np.isfinite(time)]
     if 2 * len(known) <= np.count_nonzero(position >= 0) or known.min() == known.max():
         return position.astype(np.float64), False
@@ -73,9 +78,6 @@ class Reservoir(Stateful):
         """Return all rows in the order of their arrival, or nothing."""
         self._pages = [_joined(self._pages)] if len(self._pages) > 1 else self._pages
         return self._pages[0] if self._pages else {}
-
-    def drop(self, which: Bools) -> None:
-        self._pages = [] if which.all() else [taken(self.rows(), ~which)]
 
     def _thin(self) -> None:
         step, dated, newest = min(max(self.seen // 4, _SOONEST), 4 * self._dense), False, np.nan

@@ -8,6 +8,7 @@ from cpmon_observers.evidence import Span
 from cpmon_observers.standing import interval
 from cpmon_observers.timeline import RARE
 
+REPAIR = "Repair that input, and do not calibrate or retrain on these rows."
 _USABLE = 5.0
 """The monitor's own sets are offered as a stopgap if they are at most so many times as large as the served ones."""
 
@@ -92,7 +93,7 @@ def _diagnosis(finding: Finding, setup: Setup) -> tuple[str, str]:
     """Return the likely cause of a failure, and its remedy."""
     config, baseline = setup.monitor.config, finding.standings[BASELINE]
     if finding.broken_input:
-        return finding.broken_input, "Repair that input, and do not calibrate or retrain on these rows."
+        return finding.broken_input, REPAIR
     if strays := strays_of(finding):
         return strays
     if versions := finding.where.get(config.model_version):

@@ -334,3 +334,122 @@ def test_the_worst_part_of_a_failure_on_all_rows_is_not_its_place():
     log = broken(broken(traffic(), pl.lit(True), shift=1), pl.col("x_age") > 60, shift=2)
     for found in incidents(log), live_through(monitor_of(), log)[-1]["incidents"]:
         assert [(each["kind"], each["where"]) for each in found] == [("coverage", [])]
+
+
+DAY, OSLO = pl.col("day"), pl.col("x_city") == "Oslo"
+
+
+def audited(log, **settings):
+    """Return each day's summary of the logged bounds."""
+    return live_through(
+        cpmon.Monitor(**settings), log.drop("prediction").with_columns(lower=-1.645, upper=1.645)
+    )
+
+
+def with_late_labels(log, where, days):
+    return log.with_columns(
+        label_timestamp=pl.col("timestamp") + 86_400 * pl.when(where).then(days).otherwise(0.1)
+    )
+
+
+STILL_BROKEN = {
+    "it pauses": lambda log: log.filter(~YOUNG_IN_OSLO | ~DAY.is_between(20, 26)),
+    "its labels stop": lambda log: log.with_columns(label=pl.when(~YOUNG_IN_OSLO | (DAY < 20)).then("label")),
+    "its labels turn late": lambda log: with_late_labels(log, YOUNG_IN_OSLO & (DAY >= 20), 14),
+    "it is worse for a while": lambda log: broken(log, YOUNG_IN_OSLO, 22, 32, shift=4),
+    "all rows fail for a while": lambda log: broken(log, ~YOUNG_IN_OSLO, 10, 22),
+    "some rows are misdated": lambda log: log.with_columns(
+        pl.col("timestamp") + 4e8 * pl.col("id").is_between(6000, 6300)
+    ),
+}
+
+
+@slow
+@pytest.mark.parametrize("change", STILL_BROKEN)
+def test_a_slice_that_stays_broken_ends_as_failing(change):
+    log = STILL_BROKEN[change](broken(traffic(45, rows=500), YOUNG_IN_OSLO, 10, shift=1.8))
+    summaries = audited(log)
+    assert verdicts(summaries)[-8:] == "f" * 8
+    assert (
+        max(overlap(log, x["where"], YOUNG_IN_OSLO) for x in summaries[-1]["incidents"] if not x["closed"])
+        > 0.7
+    )
+
+
+@slow
+def test_a_successor_inherits_the_failing_slice_of_a_version():
+    log = traffic(40, rows=1000).with_columns(
+        model_version=pl.when(DAY >= 28)
+        .then(3)
+        .when((DAY >= 15) & (pl.col("id") % 3 == 0))
+        .then(2)
+        .otherwise(1)
+    )
+    log = with_late_labels(broken(log, YOUNG_IN_OSLO & (pl.col("model_version") > 1), 15), pl.lit(True), 3)
+    assert set(verdicts(audited(log))[24:]) == {"f"}
+
+
+@slow
+def test_a_segment_that_is_also_a_feature_is_found_past_the_cap():
+    shop = (
+        pl.when((DAY >= 1) & (pl.col("id") % 37 == 0))
+        .then(pl.lit("big"))
+        .otherwise("s" + (pl.col("id") % 150).cast(str))
+    )
+    log = broken(traffic(30, rows=800).with_columns(x_shop=shop), pl.col("x_shop") == "big", 20)
+    assert [x["where"] for x in audited(log, segment="x_shop")[-1]["incidents"]] == [
+        [{"column": "x_shop", "values": ["big"]}]
+    ]
+
+
+@slow
+@pytest.mark.parametrize("name", ["bot", "é" * 300])
+def test_a_category_that_comes_after_many_others_is_named(name):
+    rng, n = np.random.default_rng(0), 60_000
+    new = (rng.random(n) < 0.03) & (np.arange(n) > 45_000)
+    log = {
+        "x_user": np.where(new, name, rng.integers(100_000, size=n).astype(str).astype(object) + "u").tolist()
+    }
+    [incident] = cpmon.replay(
+        log | {"lower": [-1.645] * n, "upper": [1.645] * n, "label": rng.normal(size=n) + 4 * new}
+    ).summary["incidents"]
+    assert incident["where"] == [{"column": "x_user", "values": [name[:200]]}]
+
+
+def unevenly(log, where):
+    """Return rows that are covered at 0.9 in all, and always badly in one part."""
+    return log.with_columns(pl.col("label") * pl.when(where).then(2.2).otherwise(0.83))
+
+
+def audited_seldom(log, where):
+    chance = pl.when(where).then(0.2).otherwise(1.0)
+    return log.with_columns(
+        label_probability=chance,
+        label=pl.when(pl.col("x_noise").hash(0) % 1000 < 1000 * chance).then("label"),
+    )
+
+
+COVERED_IN_OSLO = OSLO & (pl.col("label").abs() < 1.645)
+HEALTHY = {
+    "good outcomes report later": lambda log: with_late_labels(log, COVERED_IN_OSLO, 7),
+    "good outcomes are seldom audited": lambda log: audited_seldom(log, COVERED_IN_OSLO & (DAY >= 25)),
+    "a weak city has a new campaign each week": lambda log: unevenly(log, OSLO).with_columns(
+        x_campaign=pl.when(OSLO).then("c" + (DAY // 7).cast(str)).otherwise(pl.lit("none"))
+    ),
+    "new users are weak": lambda log: unevenly(log, OSLO).with_columns(
+        x_joined=DAY - pl.when(OSLO).then(0).otherwise(pl.col("x_age") * 10)
+    ),
+}
+
+
+@slow
+@pytest.mark.parametrize("kind", HEALTHY)
+def test_no_slice_has_risen_where(kind):
+    found = audited(HEALTHY[kind](traffic(40, rows=800)))[-1]["incidents"]
+    assert [each["what"] for each in found if each["kind"] == "slice"] == []
+
+
+@slow
+def test_a_slice_that_is_weak_each_weekend_stops_paging():
+    found = audited(broken(traffic(63, rows=800), OSLO & (DAY % 7 >= 5), 0, shift=1.5))[-1]["incidents"]
+    assert max(day_of(each["raised"]) for each in found if each["where"]) < 21

@@ -5,23 +5,25 @@ from typing import Any
 import numpy as np
 
 from cpmon.plugin import BASELINE, Calibration, Ints, Issued, Observer, Review, Setup, hookimpl, uniforms
-from cpmon_observers.columns import Columns
+from cpmon_observers.columns import OUTCOME, VERSION, Columns
 from cpmon_observers.reservoir import Reservoir, Rows
 from cpmon_observers.slices.cases import Case, look
-from cpmon_observers.slices.sample import NO_SET, PICKED, sample_of
+from cpmon_observers.slices.sample import NO_SET, PICKED, Spell, sample_of
 from cpmon_observers.slices.telling import Teller
 
 _DENSE, _LEAST_DENSE, _CELLS = 4096, 1024, 2**19
 """So many of the latest labels are all kept, or fewer if they would have more than so many cells."""
 _ACCEPTING = 10
 """So many calibration rows of a new slice end its incident."""
+_SPELLS = 32
+"""So many past failures are remembered."""
 
 
 class Slices(Observer):
     """Opens a `slice` incident, or says where a `coverage` or `degraded` one is. It always runs."""
 
     name = "slices"
-    state = {name: name for name in ("labels", "cases", "ended", "latest_part", "looked_at")}
+    state = {name: name for name in ("labels", "cases", "spells", "latest_part", "looked_at")}
     state |= {"unsampled_until": "unsampled_until", "is_sampling": "is_sampling", "teller": "_teller"}
 
     def __init__(self, setup: Setup, options: Any) -> None:
@@ -30,8 +32,7 @@ class Slices(Observer):
         self._dense = min(max(_CELLS // len(self._columns.names), _LEAST_DENSE), _DENSE)
         self.labels = Reservoir(self._dense, setup.seed)
         self.cases: list[Case] = []
-        self.ended = [[0.0, 0]] * 3
-        """For each watched method, the time and position at which the last failing slice ended."""
+        self.spells: list[Spell] = []
         self._teller = Teller(setup, self._columns)
         self.latest_part = self.looked_at = 0
         self.unsampled_until, self.is_sampling = -np.inf, False
@@ -81,6 +82,8 @@ class Slices(Observer):
                 "values": values,
             }
 
+        if self.cases:
+            self._note_predictions(issued)
         if not self.is_sampling:
             before = (issued.weight > 0) & (np.cumsum(issued.sampled) == 0)
             self.unsampled_until = float(np.fmax.reduce(issued.time[before], initial=self.unsampled_until))
@@ -94,6 +97,17 @@ class Slices(Observer):
             ):
                 self._look(float(np.fmax.reduce(issued.time[: event + 1])), is_review=False)
 
+    def _note_predictions(self, issued: Issued) -> None:
+        """A slice whose labels have stopped is not gone. Before its label, a row's class is not known."""
+        columns, made = self._columns, np.flatnonzero(~issued.block.is_label)
+        values = columns.values(issued.block, made, issued.codes[issued.part[made]])
+        for case in self.cases:
+            where = columns.without(
+                case["where"], *[OUTCOME] * self.setup.classify, *[VERSION] * bool(case["inherited"])
+            )
+            if where and len(events := made[columns.matches(values, where)]):
+                case["came"] = [float(issued.time[events[-1]]), int(issued.made_at[events[-1]])]
+
     @hookimpl
     def review(self, facts: Review) -> None:
         if self.cases or self.looked_at != self.labels.seen:
@@ -106,21 +120,17 @@ class Slices(Observer):
         for case in (each for each in self.cases if each["method"] not in methods):
             self._teller.withdraw(case, time)
         cases, self.cases = self.cases, []
-        excused = np.zeros(len(self.labels.rows().get("draw", ())), np.bool_)
+        rows = self.labels.rows()
         for method in methods:
             own = [each for each in cases if each["method"] == method]
             # A slice that the served sets hold can wait for a summary.
-            is_due = method == served or own or is_review
-            if is_due and len(excused) and (sample := sample_of(self.labels.rows(), method)):
-                seen = look(
-                    sample, self._columns, self.setup.alpha, method, own, self.ended[method], is_whole
-                )
-                self._teller.tell(seen, method == served, time)
-                self.ended[method] = seen.ended or self.ended[method]
-                excused[sample.places[seen.excused]] |= method == [*methods][-1]
+            if rows and (method == served or own or is_review):
+                self.spells += self._teller.ended(method, method == served, rows)
+                if sample := sample_of(rows, method, self.spells, self._columns):
+                    seen = look(sample, self._columns, self.setup.alpha, method, own, self.spells, is_whole)
+                    self._teller.tell(seen, method == served, time)
+                    self.spells = [*self.spells, *seen.ended][-_SPELLS:]
             # One that is over goes on to say whether it explains an incident that others still hold.
             self.cases += [
                 x for x in own if not x["over"] or self.setup.incidents.holders(x["incident"] or 0)
             ]
-        if excused.any():
-            self.labels.drop(excused)

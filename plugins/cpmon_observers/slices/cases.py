@@ -1,17 +1,15 @@
 """Follows the failing slices of one watched method, from their finding to their end."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from cpmon.plugin import Bools
-from cpmon_observers.columns import Columns, Where
-from cpmon_observers.slices.sample import Sample
+from cpmon.plugin import Array, Bools
+from cpmon_observers.columns import VERSION, Columns, Where
+from cpmon_observers.slices.course import course
+from cpmon_observers.slices.sample import Mark, Sample, Spell
 from cpmon_observers.slices.search import Finding, Search
-from cpmon_observers.slices.weighing import course
-
-_AT_ONCE = 4
-"""How many slices one look can find."""
 
 
 class Case(TypedDict):
@@ -19,14 +17,17 @@ class Case(TypedDict):
     where: Where
     also: list[Where]
     """Other slices that began to fail with it."""
-    since: list[float]
-    raised: list[float]
-    """Each is a prediction's time and position."""
+    since: Mark
+    raised: Mark
+    came: Mark
+    """Its newest prediction, labelled or not."""
+    inherited: Mark | None
+    """From here on its version serves no more, and the others' rows stand for it."""
     figures: dict[str, Any]
     """A `Weighed`, and the miss rate of the `rest`."""
     over: str
     """Empty, or else `healed`, `gone` or `accepted`."""
-    until: list[float]
+    until: Mark
     accepted: bool
     """Whether it is a new slice that the user has since calibrated on."""
     incident: int | None
@@ -43,10 +44,7 @@ class Look(NamedTuple):
     """Each case, with the rows of its slice."""
     parts_fail: bool
     """Whether some groups or versions fail, apart from these slices. They are left to the alarms."""
-    excused: Bools
-    """The rows of failures that have healed, which are no part of a slice's usual past."""
-    ended: list[float] | None
-    """Where the last failure has ended, if one has in this look."""
+    ended: list[Spell]
 
 
 def look(
@@ -55,49 +53,86 @@ def look(
     alpha: float,
     method: int,
     cases: list[Case],
-    earliest: list[float],
+    spells: list[Spell],
     is_whole: bool,
 ) -> Look:
-    """Revise a method's cases, and add the new ones to them. None begins before `earliest`."""
-    search, findings = Search(sample, columns, alpha, sample.place_of(earliest)), list[Finding]()
-    while len(findings) < _AT_ONCE and (finding := search.next()):
-        findings.append(finding)
-    rows = [(case, columns.matches(sample.values, case["where"])) for case in cases]
-    revised: list[Case] = []
+    """Revise a method's cases, and add the new ones to them. Unless the sample `is_whole`, no slice is gone."""
+    earlier = [each for each in spells if each["method"] == method]
+    earliest = max((sample.place_of(each["until"]) for each in earlier if each["accepted"]), default=0)
+    findings = list(Search(sample, columns, alpha, earliest).findings())
+    rows, revised = [(case, _rows_of(case, sample, columns)) for case in cases], set[int]()
     for finding in (each for each in findings if not each.of_parts):
         place = next((k for k, each in enumerate(rows) if _is_same(sample, finding, *each)), len(rows))
         if place == len(rows):
-            new: Any = {"method": method, "raised": sample.mark_of(len(sample.missed) - 1), "over": ""}
-            cases.append(new | {"incident": None, "holds": False, "accepted": False, "is_news": True})
+            new: Any = dict.fromkeys(("raised", "came"), sample.mark_of(len(sample.missed) - 1))
+            new |= {"method": method, "over": "", "incident": None, "is_news": True}
+            cases.append(new | {"holds": False, "accepted": False})
             rows.append((cases[-1], finding.inside))
-        if any(each is (case := rows[place][0]) for each in revised):
-            case["also"].append(finding.where)
-            continue
         case = rows[place][0]
-        case["where"], case["since"], case["also"] = finding.where, sample.mark_of(finding.start), []
-        case["over"] = ""
-        case["figures"], rows[place] = finding.weighed._asdict(), (case, finding.inside)
-        revised.append(case)
+        if place in revised:
+            case["also"].append(finding.where)
+        # A failure that has grown worse since it was found keeps its start, and what was usual before that.
+        elif case["over"] or finding.start <= sample.place_of(case["raised"]):
+            case["since"] = case["since"] if case["over"] else sample.mark_of(finding.start)
+            case["where"], case["also"], case["over"], case["inherited"] = finding.where, [], "", None
+            case["figures"], rows[place] = finding.weighed._asdict(), (case, finding.inside)
+            revised.add(place)
+    ended = [spell for case in cases for spell in _follow(case, sample, columns, earlier, is_whole)]
+    rows = [(case, _rows_of(case, sample, columns)) for case in cases]
+    return Look(sample, rows, any(each.of_parts for each in findings), ended)
 
-    excused, stops = np.zeros(len(sample.missed), np.bool_), list[int]()
-    for place, (case, inside) in enumerate(rows):
-        while not case["over"]:
-            start, figures = sample.place_of(case["since"]), case["figures"]
-            rate = figures["misses"] / figures["labels"]
-            stop, healed, gone = course(sample, inside, start, figures["usual"], rate, figures["dispersion"])
-            figures |= _counts(sample, inside, start, stop)
-            if not (healed or (gone and is_whole) or case["accepted"]):
-                break
-            excused[start:stop] |= inside[start:stop] & healed
-            stops.append(min(stop, len(inside) - 1))
-            if case["also"]:
-                case["where"] = case["also"].pop(0)
-                rows[place] = case, (inside := columns.matches(sample.values, case["where"]))
-            else:
-                case["over"] = "healed" if healed else "gone" if gone else "accepted"
-                case["until"], case["accepted"] = sample.mark_of(stops[-1]), False
-    ended = sample.mark_of(max(stops)) if stops else None
-    return Look(sample, rows, any(each.of_parts for each in findings), excused, ended)
+
+def _rows_of(case: Case, sample: Sample, columns: Columns) -> Bools:
+    inside = columns.matches(sample.values, case["where"])
+    if case["inherited"]:
+        start = sample.place_of(case["inherited"])
+        inside[start:] = columns.matches(sample.values[start:], columns.without(case["where"], VERSION))
+    return inside
+
+
+def _follow(
+    case: Case, sample: Sample, columns: Columns, earlier: list[Spell], is_whole: bool
+) -> Iterator[Spell]:
+    """Renew a case's figures, and yield each of its slices that has ended."""
+    while not case["over"]:
+        inside, start, figures = (
+            _rows_of(case, sample, columns),
+            sample.place_of(case["since"]),
+            case["figures"],
+        )
+        stop, healed, gone = course(sample, inside, start, figures, case["came"])
+        figures |= _counts(sample, inside, start, stop)
+        if not (healed or (gone and is_whole) or case["accepted"]):
+            return
+        until, wider = sample.mark_of(min(stop, len(inside) - 1)), columns.without(case["where"], VERSION)
+        if gone and not case["inherited"] and wider != case["where"]:
+            case["inherited"] = until
+            continue
+        # A new slice that comes and goes has shown how it usually does.
+        accepted = not healed and bool(np.isnan(figures["past_rate"]))
+        if healed and _recurs(sample.values[start:stop][inside[start:stop]], columns, earlier):
+            accepted = True
+        where = wider if case["inherited"] else case["where"]
+        yield {
+            "method": case["method"],
+            "where": where,
+            "since": case["since"],
+            "until": until,
+            "accepted": accepted,
+        }
+        if case["also"]:
+            case["where"], case["inherited"] = case["also"].pop(0), None
+        else:
+            case["over"] = "healed" if healed else "gone" if gone else "accepted"
+            case["until"], case["accepted"] = until, False
+
+
+def _recurs(values: Array, columns: Columns, earlier: list[Spell]) -> bool:
+    """Whether these rows have failed and recovered before, as weekends may. If so, accept the earlier time too."""
+    same = [x for x in earlier if x["where"] and 2 * columns.matches(values, x["where"]).sum() > len(values)]
+    for spell in same:
+        spell["accepted"] = True
+    return bool(same)
 
 
 def _is_same(sample: Sample, finding: Finding, case: Case, inside: Bools) -> bool:

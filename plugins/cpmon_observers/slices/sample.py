@@ -3,12 +3,14 @@
 A *stratum* is a day, a batch, or at a high rate a few hundred rows. Within it, a slice is compared with the others.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from cpmon.plugin import Array, Floats, Ints, kernel
-from cpmon_observers.reservoir import Rows, moments
+from cpmon_observers.columns import GROUP, Columns, Where
+from cpmon_observers.reservoir import MISDATED, Rows, moments
 from cpmon_observers.timeline import DAY
 
 NO_SET, PICKED = -1, -2
@@ -19,9 +21,24 @@ _FAIR = 20
 """A stratum counts if at most one of so many of its labels looks picked."""
 
 
+Mark = list[float]
+"""A prediction's time and position."""
+
+
+class Spell(TypedDict):
+    """A failure that is over. Its rows would make it look usual, so they are left out.
+
+    If it is `accepted` as usual, they stay, and no later finding starts before its end.
+    """
+
+    method: int
+    where: Where
+    since: Mark
+    until: Mark
+    accepted: bool
+
+
 class Sample(NamedTuple):
-    places: Ints
-    """Where the reservoir has each row."""
     values: Array
     """The table of `Columns`."""
     missed: Floats
@@ -34,12 +51,20 @@ class Sample(NamedTuple):
     weight: Floats
     """How many labels each row stands for."""
 
-    def place_of(self, mark: list[float]) -> int:
-        """Return the first row at or after a time and position."""
-        moment = mark[0] if self.dated else mark[1]
-        return int(np.searchsorted(self.moment, moment if moment == moment else 0.0))
+    grouped: bool
 
-    def mark_of(self, place: int) -> list[float]:
+    def place_of(self, mark: Mark) -> int:
+        """Return the first row at or after a mark."""
+        if self.dated and not mark[0] < self.moment[-1] + MISDATED:
+            return int(np.count_nonzero(self.position < mark[1]))
+        return int(np.searchsorted(self.moment, mark[0] if self.dated else mark[1]))
+
+    def unlabelled(self, start: int) -> float:
+        """Return about how many more rows there would be from `start` on, if each prediction had its label."""
+        position, weight = self.position[start:], self.weight[start:]
+        return np.inf if self.grouped else max((np.ptp(position) + 1) / weight.mean() - len(weight), 0.0)
+
+    def mark_of(self, place: int) -> Mark:
         return [float(self.moment[place] if self.dated else self.time[place]), int(self.position[place])]
 
     def first_of(self, place: int) -> int:
@@ -47,20 +72,28 @@ class Sample(NamedTuple):
         return int(np.searchsorted(self.moment, self.moment[place]))
 
 
-def sample_of(rows: Rows, method: int) -> Sample | None:
-    when, dated = moments(rows)
-    places = np.flatnonzero(rows["missed"][:, method] != NO_SET)
+def sums(bins: Array, weights: Array, size: int = 0) -> Floats:
+    return np.asarray(np.bincount(bins, weights, size), np.float64)
+
+
+def sample_of(rows: Rows, method: int, spells: Sequence[Spell], columns: Columns) -> Sample | None:
+    (when, dated), position, kept = moments(rows), rows["position"], rows["missed"][:, method] != NO_SET
+    for spell in (each for each in spells if each["method"] == method and not each["accepted"]):
+        during = (spell["since"][not dated] <= when) & (when <= spell["until"][not dated])
+        during[during] = columns.matches(rows["values"][during], spell["where"])
+        kept &= ~during
+    places = np.flatnonzero(kept)
     places = places[np.argsort(when[places], kind="stable")]
     strata, picked = _strata(when[places], DAY if dated else np.inf), rows["missed"][places, method] == PICKED
     # Where some labels look picked, the others lack a part of the traffic.
     fair = ~picked & (_FAIR * np.bincount(strata, picked) <= np.bincount(strata))[strata]
     places, strata = places[fair], strata[fair]
-    if not len(places) or rows["position"][places].max() < 0:
+    if not len(places) or position[places].max() < 0:
         return None
     values = rows["values"].take(places, 0)
     missed, weight = rows["missed"][places, method].astype(np.float64), 1 / rows["chance"][places]
-    order = rows["time"][places], rows["position"][places], when[places], dated
-    return Sample(places, values, missed, *order, strata, weight)
+    order = rows["time"][places], position[places], when[places], dated
+    return Sample(values, missed, *order, strata, weight, columns.names[GROUP] is not None)
 
 
 @kernel

@@ -1,6 +1,7 @@
 """Finds the slice whose misses have risen the most, and describes it as simply as the labels allow."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,9 +9,9 @@ import numpy as np
 from cpmon.plugin import Array, Bools, Floats
 from cpmon_observers.columns import FEATURES, NULL, SEGMENT, VERSION, Columns, Where
 from cpmon_observers.slices import scanning
-from cpmon_observers.slices.sample import Sample
+from cpmon_observers.slices.sample import Sample, sums
 from cpmon_observers.slices.scanning import FIRST, LAST, LENIENT, NULLS, STRICT, Outcomes
-from cpmon_observers.slices.weighing import Weighed, gains, sums, weigh
+from cpmon_observers.slices.weighing import Doubts, Weighed, gains, weigh
 
 PROOF = 9.0
 """The evidence, in nats, that a slice needs after it has paid for the search."""
@@ -18,7 +19,10 @@ _PROMISING, _BEAM = 3.5, 4
 """A second condition is sought for so many of the single ones whose score is within this of paying for them."""
 _SHORTEST, _GROWTH = 32, 1.5
 """The windows hold at least so many of the latest rows, and each so many times those of the one before."""
-_MOST_VALUES = 10
+_AT_ONCE, _MOST_VALUES = 4, 10
+"""How many slices one look can find, and how many values a condition can have."""
+_SERIES = 8
+"""A category with more values may name a series. So many such columns are looked at."""
 
 
 class Condition(NamedTuple):
@@ -52,28 +56,44 @@ class Search:
         self.others = np.ones(len(sample.missed), np.bool_)
         """The rows that belong to no finding so far."""
 
-    def next(self) -> Finding | None:
-        """Return the strongest slice among the `others`, if it is proven, and take its rows out of them."""
-        if not (starts := self._starts()):
+    def findings(self) -> Iterator[Finding]:
+        """Yield the proven slices, the strongest first. Each is sought among the rows outside those before it."""
+        starts = self._starts()
+        for _ in range(_AT_ONCE if starts else 0):
+            net, conditions, start = self._best(starts)
+            if net < PROOF / 2:
+                return
+            # The start and the description are each found best when the other is known.
+            start = self._dated(conditions, start)
+            net, conditions, start = max((net, conditions, start), self._best([start]))
+            finding = self._proven(conditions, start)
+            if finding:
+                self.others &= ~finding.inside
+                yield finding
+            else:  # it must not hide a weaker one that is sound
+                self.others[start:] &= ~np.logical_and.reduce([*map(self._meets, conditions)])[start:]
+
+    def _proven(self, conditions: list[Condition], start: int) -> Finding | None:
+        if (where := self._described(conditions, start)) is None:
             return None
-        net, conditions, start = self._best(starts)
-        if net < PROOF / 2:
-            return None
-        # The start and the description are each found best when the other is known.
-        start = self._dated(conditions, start)
-        net, conditions, start = max((net, conditions, start), self._best([start]))
-        where = self._described(conditions, start)
-        if net < PROOF / 2 or where is None:
-            return None
-        inside, before = self._rows_of(where)
-        start = self._best_start(inside, before, start)
-        bins = [self._table.bins[each.column] for each in conditions]
-        weighed = weigh(self._sample, inside, before, self.others, start, self._alpha, bins)
+        (inside, before), table = self._rows_of(where), self._table
+        start, named = self._best_start(inside, before, start), [each.column for each in conditions]
+        series = {
+            *named,
+            *np.flatnonzero(table.categorical & (table.sizes > FIRST + _SERIES))[:_SERIES].tolist(),
+        }
+        doubts = Doubts(
+            [table.bins[j] for j in named],
+            [self._sample.values[:, j] for j in series],
+            not table.categorical[named[0]],
+        )
+        weighed = weigh(self._sample, inside, before, self.others, start, self._alpha, doubts)
         cost = sum(map(self._cost, conditions)) + sum(len(each.get("values", [0])) - 1 for each in where)
-        if weighed.evidence - cost < PROOF:
-            return None
-        self.others = self.others & ~inside
-        return Finding(where, inside, start, weighed, all(each.column < SEGMENT for each in conditions))
+        return (
+            Finding(where, inside, start, weighed, max(named) < SEGMENT)
+            if weighed.evidence - cost >= PROOF
+            else None
+        )
 
     def _cost(self, condition: Condition) -> float:
         is_band = (
@@ -140,7 +160,7 @@ class Search:
         """Return the rows of a slice, and the rows that stand for it before it fails."""
         columns, values = self._columns, self._sample.values
         inside = columns.matches(values, where)
-        wider = [each for each in where if each["column"] != columns.names[VERSION]]
+        wider = columns.without(where, VERSION)
         return inside, columns.matches(values, wider) if len(wider) < len(where) else inside
 
     def _dated(self, conditions: list[Condition], start: int) -> int:

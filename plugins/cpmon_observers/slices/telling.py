@@ -9,9 +9,11 @@ from cpmon_observers import cases as alarms
 from cpmon_observers import recent
 from cpmon_observers.columns import GROUP, VERSION, Columns, Where
 from cpmon_observers.evidence import with_odds
+from cpmon_observers.reservoir import Rows, moments
 from cpmon_observers.slices import words
 from cpmon_observers.slices.cases import Case, Look
-from cpmon_observers.slices.weighing import holds_from, rest_holds
+from cpmon_observers.slices.course import holds_from, rest_holds
+from cpmon_observers.slices.sample import Spell
 
 _OVERALL = 1.6
 """Where a slice takes the odds of a miss on all rows to this multiple of alpha's, coverage as a whole fails."""
@@ -20,12 +22,16 @@ _OVERALL = 1.6
 class Teller(Stateful):
     """A case opens an incident of its own, or joins one of the alarms' and narrows it, or waits."""
 
-    state = {"codes": "_codes"}
+    state = {"codes": "_codes", "known": "_known"}
 
     def __init__(self, setup: Setup, columns: Columns) -> None:
         self._setup, self._incidents, self._columns = setup, setup.incidents, columns
         self._codes = np.zeros((0, 2), np.int64)
         """Those of each part's group and version."""
+        self._known: dict[str, dict[str, Any]] = {
+            kind: {"newest": 0, "open": []} for kind in ("coverage", "degraded")
+        }
+        """For each kind of the alarms' incidents: the newest id that `ended` has seen, and those that were open."""
 
     def enrol(self, issued: Issued) -> None:
         self._codes, parts = grown(self._codes, len(issued.codes)), issued.events_by_part()[0]
@@ -46,6 +52,28 @@ class Teller(Stateful):
             if case["incident"] is not None:
                 self._revise(case, inside, seen, is_served, time)
             case["is_news"] = False
+
+    def ended(self, method: int, is_served: bool, rows: Rows) -> list[Spell]:
+        """Return the failures of all rows, or of whole groups or versions, that have closed since the last call."""
+        known, found = self._known[kind := "coverage" if is_served else "degraded"], list[Spell]()
+        listed = [x for x in self._incidents.listed if x["id"] > known["newest"] or x["id"] in known["open"]]
+        known["newest"] = max([known["newest"], *(each["id"] for each in listed)])
+        listed = [each for each in listed if (each["kind"], each["topic"]) == (kind, alarms.TOPIC)]
+        known["open"] = [each["id"] for each in listed if each["holders"]]
+        for each in (x for x in listed if not (x["holders"] or x["narrowed"])):
+            since = [prose.seconds(each["since"]), each["since_row"] or 0]
+            until = [np.fmin(prose.seconds(each["until"]), moments(rows)[0].max()), rows["position"].max()]
+            where = each["where"]
+            found.append(
+                {
+                    "method": method,
+                    "where": where,
+                    "since": since,
+                    "until": [*map(float, until)],
+                    "accepted": False,
+                }
+            )
+        return found
 
     def withdraw(self, case: Case, time: float) -> None:
         """Let go of the incident of a case whose sets have begun, or ceased, to be the served ones."""
@@ -138,7 +166,7 @@ class Teller(Stateful):
     def _parts(self, case: Case, inside: Bools, seen: Look) -> list[int] | None:
         """Return the parts of the groups that have rows in a slice, and of its versions if it names any."""
         concerned, values = np.ones(len(self._codes), np.bool_), seen.sample.values[inside]
-        named = any(each["column"] == self._columns.names[VERSION] for each in case["where"])
+        named = self._columns.without(case["where"], VERSION) != case["where"] and not case["inherited"]
         columns = [GROUP] * self._setup.grouped + [VERSION] * named
         for column in columns:
             concerned &= np.isin(self._codes[:, column], np.nan_to_num(values[:, column]))

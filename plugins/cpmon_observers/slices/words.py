@@ -8,6 +8,7 @@ from cpmon_observers.evidence import Span
 from cpmon_observers.recent import ADVICE, CAUSE
 from cpmon_observers.slices.cases import Case
 from cpmon_observers.standing import interval
+from cpmon_observers.words import REPAIR
 
 _ENDINGS = {
     "healed": "later labels show that these rows have recovered",
@@ -58,8 +59,16 @@ def _shown(figures: dict[str, Any], sets: str) -> str:
 
 def _diagnosis(case: Case, setup: Setup) -> tuple[str, str]:
     config, named = setup.monitor.config, {each["column"]: each.get("values") for each in case["where"]}
+    incidents = setup.incidents.listed
+    if broken := next((x["what"] for x in incidents if x["kind"] == "data" and x["holders"]), None):
+        return broken, REPAIR
     if versions := named.get(config.model_version):
         version = f"version {prose.some(versions)}"
+        if case["inherited"]:
+            return (
+                f"The failure began in {version}, which serves no more.",
+                "Check these rows in its successor.",
+            )
         return f"The failure is in {version}, on these rows only.", f"Roll back {version}."
     if math.isnan(case["figures"]["past_rate"]):
         return (
