@@ -19,6 +19,8 @@ WIDEST = 0.6
 SLACK = 1.3
 """A slice's odds of a miss may always grow by this factor, as they do when the mix of its rows changes."""
 _FEWEST, _CUT_ROWS, _EDGES, _TILE = 8, 1024, 32, 128
+_TRUSTED = 100
+"""The first so many labels of a slice's past count twice. Few slices are always weak, and the past is thinned."""
 _NEW = 20
 """A slice is new if it used to have less than its present share over this."""
 
@@ -130,6 +132,7 @@ def rise(labels: float, misses: float, past_labels: float, tolerated: float) -> 
     # Within two standard errors there is nothing to find, and logarithms take time.
     if rate <= tolerated or labels * (rate - tolerated) ** 2 < 4 * tolerated * (1 - tolerated):
         return 0.0
+    past_labels += min(past_labels, _TRUSTED)
     pooled = (misses + past_labels * tolerated) / (labels + past_labels)
     return labels * divergence(rate, pooled) + past_labels * divergence(tolerated, pooled)
 
