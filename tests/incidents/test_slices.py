@@ -453,3 +453,12 @@ def test_no_slice_has_risen_where(kind):
 def test_a_slice_that_is_weak_each_weekend_stops_paging():
     found = audited(broken(traffic(63, rows=800), OSLO & (DAY % 7 >= 5), 0, shift=1.5))[-1]["incidents"]
     assert max(day_of(each["raised"]) for each in found if each["where"]) < 21
+
+
+@slow
+def test_a_broken_input_that_hurts_one_slice_first_pages_once():
+    log = traffic(50).with_columns(x_noise=pl.when(DAY < 15).then("x_noise").otherwise(0.5))
+    log = broken(broken(log, YOUNG_IN_OSLO, 15), ~YOUNG_IN_OSLO, 30, shift=0.9)
+    data, coverage = live_through(monitor_of(), log)[-1]["incidents"]
+    assert (data["kind"], coverage["kind"], coverage["cause"]) == ("data", "coverage", data["what"])
+    assert day_of(coverage["raised"]) < 20

@@ -66,12 +66,22 @@ class Search:
             # The start and the description are each found best when the other is known.
             start = self._dated(conditions, start)
             net, conditions, start = max((net, conditions, start), self._best([start]))
-            finding = self._proven(conditions, start)
+            tried = (self._proven(each, start) for each in (*self._simpler(conditions, start), conditions))
+            finding = next(filter(None, tried), None)
             if finding:
                 self.others &= ~finding.inside
                 yield finding
             else:  # it must not hide a weaker one that is sound
                 self.others[start:] &= ~np.logical_and.reduce([*map(self._meets, conditions)])[start:]
+
+    def _simpler(self, conditions: list[Condition], start: int) -> Iterator[list[Condition]]:
+        """Yield each condition of a pair whose partner leaves out no rows that are clearly healthy."""
+        if len(conditions) == 2:
+            meets = [self._meets(each) for each in conditions]
+            gain = self._gains(meets[0] & meets[1], np.logical_and(*map(self._with_past, conditions)), start)
+            for k, partner in enumerate(conditions[::-1]):
+                if gain[start:] @ (self.others & meets[k] & ~meets[1 - k])[start:] > -self._cost(partner) / 2:
+                    yield [conditions[k]]
 
     def _proven(self, conditions: list[Condition], start: int) -> Finding | None:
         if (where := self._described(conditions, start)) is None:

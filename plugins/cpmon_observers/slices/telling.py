@@ -97,7 +97,8 @@ class Teller(Stateful):
             self._is_told(case) and not is_served
         ):
             return None
-        if is_served and not overall:
+        # A broken input hurts some rows most, and seldom those alone.
+        if is_served and not overall and not words.broken_input(self._setup):
             return self._incidents.open("slice", "", at=time, topic="slices")
         return self._incidents.open(kind, "", at=time, topic=alarms.TOPIC)
 

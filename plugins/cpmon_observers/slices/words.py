@@ -57,10 +57,14 @@ def _shown(figures: dict[str, Any], sets: str) -> str:
     )
 
 
+def broken_input(setup: Setup) -> str | None:
+    """Return what an open `data` incident says."""
+    return next((x["what"] for x in setup.incidents.listed if x["kind"] == "data" and x["holders"]), None)
+
+
 def _diagnosis(case: Case, setup: Setup) -> tuple[str, str]:
     config, named = setup.monitor.config, {each["column"]: each.get("values") for each in case["where"]}
-    incidents = setup.incidents.listed
-    if broken := next((x["what"] for x in incidents if x["kind"] == "data" and x["holders"]), None):
+    if broken := broken_input(setup):
         return broken, REPAIR
     if versions := named.get(config.model_version):
         version = f"version {prose.some(versions)}"
