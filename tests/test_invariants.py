@@ -157,7 +157,8 @@ def test_judged_as_issued(task, method, seed):
     hits = [holds(answer, labels[name]) for name, answer in issued.items()]
     assert (status["labelled"], status["coverage"]) == (len(hits), sum(hits) / len(hits))
     finite = [each for each in issued.values() if each["threshold"] < math.inf]
-    sizes = [max(e["upper"] - e["lower"], 0) if e["set"] is None else len(e["set"]) for e in finite]
+    sized = finite if task == "regression" else issued.values()
+    sizes = [max(e["upper"] - e["lower"], 0) if e["set"] is None else len(e["set"]) for e in sized]
     assert status["mean_size"] == pytest.approx(np.mean(sizes))
     assert status["infinite"] == pytest.approx(1 - len(finite) / len(issued))
 
