@@ -202,14 +202,14 @@ class Flow(Stateful):
         """Bring the counts and the observers up to date."""
         # A part's number may have gone to another by the time that a checkpoint repeats these steps.
         notices, names = [], partial(self.names, parts=self.router.numbered.copy())
+        parts = self.ledger.parts.rows
+        codes = read_only(np.column_stack([parts["group"], parts["version"]]))
         for item in self._backlog.take():
             self._unwatched += len(item) if isinstance(item, Block) else _rows_in(item)
             if isinstance(item, Block):
                 if self.layout.forecasts:
                     origin = self.ledger.answers.values[:, ORIGIN][item.tags["record"]]
                     self.router.calibrator.recent.take(item, self.results.is_screened(origin))
-                parts = self.ledger.parts.rows
-                codes = read_only(np.column_stack([parts["group"], parts["version"]]))
                 ids = self.ledger.records.values["first"][item.tags["record"]], self.ids.finder()
                 for level in range(len(self.watch.levels)):
                     issued = judge(item, self._issuer, level, self.clock, names, codes, *ids)

@@ -132,21 +132,25 @@ class Examples(Observer):
                 for name, new in rows.items()
             }
         events = np.flatnonzero(missed & (issued.weight > 0))
-        for _ in self.misses.offer(events, lambda some: rows_of(issued, some, self._columns)):
-            pass
-        return self._fill()
+        thinned = [*self.misses.offer(events, lambda some: rows_of(issued, some, self._columns))]
+        return self._fill(top_up=bool(thinned))
 
     @hookimpl
     def review(self, facts: Review) -> None:
-        self._fill() if self.setup.monitor.config.examples else self._clear()
+        self._fill(top_up=True) if self.setup.monitor.config.examples else self._clear()
 
-    def _fill(self) -> None:
-        """Examples stay for as long as they fit their incident, so those from before a recovery outlast it."""
+    def _fill(self, top_up: bool) -> None:
+        """Examples stay for as long as they fit their incident, so those from before a recovery outlast it.
+
+        Unless it is time to `top_up`, only the incidents that have just opened or closed get any.
+        """
         incidents, filled = self.setup.incidents, {}
         for incident in map(incidents.standing, self._considered()):
             id, where, present = incident["id"], incident["where"], incident["examples"]
             before = self.filled.get(str(id), {})
-            if present and present[0] != before.get("first"):
+            if before and incident["holders"] and not top_up:
+                filled[str(id)] = before
+            if str(id) in filled or (present and present[0] != before.get("first")):
                 continue
             kept = [each for each in present if before["where"] == where and self._is_of(each, incident)]
             if len(kept) < MOST:
