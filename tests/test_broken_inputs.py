@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 
 import cpmon
+from panel import Panel
 
 START, ROWS, BREAKS = 1.7e9, 4000, 2000
 ROW = pl.int_range(pl.len())
@@ -320,3 +321,9 @@ def test_cuts_and_restarts_change_neither_sets_nor_incidents(tmp_path):
     assert incidents(whole) == incidents(cut)
     assert len(incidents(cut)) == 2
     assert whole.status()["regime_changes"] == cut.status()["regime_changes"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [3, 11, 12, 13])
+def test_a_large_store_in_a_sorted_batch_is_no_other_unit(seed):
+    assert [each["what"] for each in Panel(seed).monitor(12).status()["incidents"]] == []

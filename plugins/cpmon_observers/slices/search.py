@@ -55,6 +55,8 @@ class Search:
         self._costs = np.log(np.maximum(2 * rivals * tests, 2))
         self.others = np.ones(len(sample.missed), np.bool_)
         """The rows that belong to no finding so far."""
+        self._doubtful = ~self.others
+        """Those of slices that could not be proven. They are not scanned again, lest they hide a sound one."""
 
     def findings(self) -> Iterator[Finding]:
         """Yield the proven slices, the strongest first. Each is sought among the rows outside those before it."""
@@ -71,8 +73,8 @@ class Search:
             if finding:
                 self.others &= ~finding.inside
                 yield finding
-            else:  # it must not hide a weaker one that is sound
-                self.others[start:] &= ~np.logical_and.reduce([*map(self._meets, conditions)])[start:]
+            else:
+                self._doubtful |= np.logical_and.reduce([*map(self._meets, conditions)])
 
     def _simpler(self, conditions: list[Condition], start: int) -> Iterator[list[Condition]]:
         """Yield each condition of a pair whose partner leaves out no rows that are clearly healthy."""
@@ -121,7 +123,7 @@ class Search:
 
     def _best(self, starts: list[int]) -> tuple[float, list[Condition], int]:
         """Return the score that is left after paying for the conditions, those conditions, and their start."""
-        sample, others, costs = self._sample, self.others, self._costs
+        sample, others, costs = self._sample, self.others & ~self._doubtful, self._costs
         window = np.repeat(np.arange(len(starts), -1, -1), np.diff([0, *starts[::-1], len(others)]))
         labels = np.bincount(sample.stratum, others)
         rates = np.bincount(sample.stratum, sample.missed * others) / np.maximum(labels, 1)

@@ -50,6 +50,8 @@ COLUMN = np.dtype(
         ("spread", "f4"),  # the reference's standard deviation
         ("log_size", "f4"),  # and the mean and the deviation of the logarithms of its magnitudes
         ("log_spread", "f4"),
+        ("swing", "f4"),  # the furthest that a sound stretch's mean logarithm has been from that mean
+        ("step", "f4"),  # and the furthest among the latest unlike stretches
         ("distance", "f4"),  # how far the last stretch is from the reference
         ("bar", "f4"),  # while it is reshaped: the distance below which it has been repaired
         ("pile", "f4"),  # a rare value that was common in the last stretch

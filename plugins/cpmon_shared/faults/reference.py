@@ -14,11 +14,13 @@ from cpmon_shared.faults.records import (
     NULL,
     PROVEN,
     SHARE,
+    STRETCH,
     TICK,
     TINY,
     UNKNOWN,
     WORDS,
 )
+from cpmon_shared.faults.shapes import step_of
 
 _DISTINCT = 0.8
 _TINY_FACTOR = 4
@@ -34,6 +36,10 @@ def learn(column: Any, accounts: Array, known: Array, shape: Array, values: Floa
         column["longest_null"] = max(column["longest_null"], lengths[null[starts]].max())
     if len(values):
         _learn_shape(column, shape, np.sort(values))
+        steps = [
+            step_of(column, each) for each in values[: len(values) // STRETCH * STRETCH].reshape(-1, STRETCH)
+        ]
+        column["swing"] = max(map(abs, steps), default=0.0)
         starts, lengths = _runs(values)
         values = values[starts]
         _learn_runs(column, values, lengths)

@@ -102,6 +102,16 @@ def _pile(column: Any, recent: Array, j: int) -> float:
 
 
 @scan
+def step_of(column: Any, values: Array) -> float:
+    """Return how far the mean logarithm of these magnitudes is above the reference's, or 0 if most have none."""
+    sized, logs = 0, 0.0
+    for value in values:
+        if abs(value) > 0:
+            sized, logs = sized + 1, logs + np.log(abs(value))
+    return float(logs / sized - column["log_size"]) if 4 * sized >= len(values) else 0.0
+
+
+@scan
 def _is_rescaled(column: Any, recent: Array, j: int, mixed: bool) -> bool:
     """Whether the stretch has another sign, or another spread along with another range or size. A shift has neither.
 
@@ -109,7 +119,7 @@ def _is_rescaled(column: Any, recent: Array, j: int, mixed: bool) -> bool:
     """
     low, high = column["reference_low"], column["reference_high"]
     known = outside = flipped = sized = 0
-    total = squares = logs = 0.0
+    total = squares = 0.0
     for i in range(STRETCH):
         value = float(recent[j, i])
         if not np.isnan(value):
@@ -117,13 +127,16 @@ def _is_rescaled(column: Any, recent: Array, j: int, mixed: bool) -> bool:
             outside += not low <= value <= high
             flipped += value < 0 <= low or high <= 0 < value
             total, squares = total + value - low, squares + (value - low) ** 2
-            if value != 0:
-                sized, logs = sized + 1, logs + np.log(abs(value))
+            sized += value != 0
     spread = np.sqrt(max(squares / known - (total / known) ** 2, 0.0))
     if spread == 0 or 2 * sized < known or column["common_share"] > 0.5:
         return False
     wider, narrower = spread > _SPREAD * column["spread"], _SPREAD * spread < column["spread"]
-    step, far = logs / sized - column["log_size"], max(np.log(_FACTOR), 1.5 * column["log_spread"])
+    # A batch that is sorted by store has stretches of very different sizes.
+    step, far = (
+        step_of(column, recent[j]),
+        max(np.log(_FACTOR), 1.5 * max(column["log_spread"], column["swing"])),
+    )
     return bool(
         flipped >= _OUTSIDE * known
         or (outside >= _OUTSIDE * known and (wider or narrower))
@@ -196,7 +209,12 @@ def _compare(columns: Array, accounts: Array, recent: Array, shapes: Array, j: i
                 accounts[j, RESHAPED], clock["middle"], clock["middle_position"], clock["rows"] - STRETCH // 2
             )
         column["unlike"] = min(column["unlike"] + 1, _TRIES + 1)
+        column["step"] = max(column["step"], abs(step_of(column, recent[j])) if column["scaled"] else 0.0)
     elif not np.isnan(column["distance"]):
+        # What has ended soon, or within its batch, may come again.
+        if accounts[j, RESHAPED]["time"] == clock["middle"] or column["unlike"] <= _TRIES:
+            column["swing"] = max(column["swing"], column["step"])
+        column["step"] = 0
         if column["unlike"] > _TRIES:
             column["steady"], column["moves"] = 0, min(column["moves"] + 1, 16)
         column["steady"] = min(column["steady"] + 1, 2**30) - min(column["unlike"], column["steady"] + 1)
