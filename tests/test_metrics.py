@@ -52,6 +52,16 @@ def test_a_case_worked_by_hand():
     assert {name: found[f"cpmon_{name}", "split", "m"] for name in of_method} == of_method
 
 
+@pytest.mark.parametrize("task", ["regression", "classification"])
+def test_the_size_metrics_give_the_summarys_mean_size_though_some_sets_are_infinite(task):
+    monitor = cpmon.Monitor("m", method="split", warmup=30)
+    monitor.predict(log(task, 60))
+    found, summary = samples(page(monitor)), monitor.status()
+    total, count = (found[f"cpmon_{name}_total", "split", "m"] for name in ("set_size", "sized_sets"))
+    assert summary["infinite"] > 0.1
+    assert total / count == pytest.approx(summary["mean_size"])
+
+
 def test_the_collector_follows_its_monitors():
     registry, collector, monitor = (
         prometheus_client.CollectorRegistry(),

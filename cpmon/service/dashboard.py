@@ -153,7 +153,6 @@ def _panels() -> list[Json]:
     coverage["fieldConfig"]["overrides"] = [
         {"matcher": {"id": "byFrameRefID", "options": "B"}, "properties": dashed}
     ]
-    finite = f"({_rate('sets')} - {_rate('infinite_sets')} > 0)"
     return [
         *_state(),
         *_incidents(),
@@ -161,7 +160,7 @@ def _panels() -> list[Json]:
         _lines(
             "Set size",
             "Mean width of finite intervals, or mean number of classes.",
-            (f"{_rate('set_size')} / {finite}", by_method),
+            (f"{_rate('set_size')} / ({_rate('sized_sets')} > 0)", by_method),
             min=0,
         ),
         _lines(
@@ -179,6 +178,22 @@ def _panels() -> list[Json]:
                 "cpmon_performance_calibration_mae or cpmon_performance_calibration_accuracy",
                 f"{_WHO} at calibration",
             ),
+        ),
+        _lines(
+            "Error among answers",
+            "With max_error: the share of the latest labelled answers that were wrong.",
+            ("cpmon_answers_recent_error", f"{_WHO} recent"),
+            ("cpmon_answers_target", f"{_WHO} target"),
+            unit="percentunit",
+            min=0,
+        ),
+        _lines(
+            "Rows answered",
+            "With max_error: the share of the latest predictions that were answered. The rest were deferred.",
+            ("cpmon_answers_recent_share", _WHO),
+            unit="percentunit",
+            min=0,
+            max=1,
         ),
         _timeline("Regime", "What the evidence says of the traffic.", "cpmon_regime", "{{regime}}"),
         _timeline("Active method", "The method that makes the sets.", "cpmon_active_method", "{{method}}"),

@@ -64,11 +64,11 @@ def of_methods(
     for method, name in method_names(config).items():
         issued, infinite, size, labels, misses, weight, weighted_misses = totals[method].tolist()
         # An infinite interval has no size, but an infinite set of classes holds them all.
-        sized = issued if classes else issued - infinite
+        sized, size = issued if classes else issued - infinite, size + infinite * classes
         if (issued or not forecasts or config.served == name) if method == SERVED_ALREADY else forecasts:
             methods[name] = {
                 "coverage": rest(weighted_misses, weight),
-                "mean_size": (size + infinite * classes) / sized if sized else None,
+                "mean_size": size / sized if sized else None,
                 "infinite": infinite / issued if issued else 0.0,
                 "predictions": int(issued),
                 "labelled": int(labels),

@@ -52,7 +52,8 @@ HELP = {
     "feature_shift_ratio": "How far the most moved features lie from calibration, from 0 to 1.",
     "sets_total": "Sets issued.",
     "infinite_sets_total": "Sets of infinite size.",
-    "set_size_total": "Summed size of the finite sets: width of intervals, or number of classes.",
+    "sized_sets_total": "Sets that have a size: finite intervals, and all sets of classes.",
+    "set_size_total": "Summed size of the sets that have one: width of intervals, or number of classes.",
     "segment_coverage_ratio": "The served method's coverage of a segment.",
     "segment_labels": "Labels behind a segment's coverage.",
     "class_coverage_ratio": "The served method's coverage of a true class.",
@@ -156,6 +157,8 @@ def _samples(summary: Summary) -> Iterator[Sample]:
     for method, figures in summary["methods"].items():
         yield "sets_total", {"method": method}, figures["predictions"]
         yield "infinite_sets_total", {"method": method}, figures["infinite_sets"]
+        unsized = 0 if summary["task"] == "classification" else figures["infinite_sets"]
+        yield "sized_sets_total", {"method": method}, figures["predictions"] - unsized
         yield "set_size_total", {"method": method}, figures["size_sum"]
 
     yield from _slices("segment", summary["segments"], summary["served"])

@@ -56,6 +56,9 @@ def _with_full_sets(summary):
     def counted(figures):
         size, share = figures["mean_size"], figures["infinite"]
         size = (size or 0) * (1 - share) + len(summary["classes"]) * share if share else size
+        if "size_sum" in figures:
+            full = len(summary["classes"]) * figures["infinite_sets"]
+            figures = figures | {"size_sum": figures["size_sum"] + full}
         return figures | {"mean_size": size}
 
     return counted(summary) | {"methods": {name: counted(each) for name, each in summary["methods"].items()}}

@@ -22,7 +22,14 @@ from serving import Process, free_port, install_plugins, until
 from traffic import log
 
 COMPOSE = Path(__file__).parents[2] / "examples" / "compose"
-CONFIG = "[monitors.healthy]\nsegment = 'x_kind'\n[monitors.silent]\n[monitors.stuck]\nobservers = 'worrier'"
+CONFIG = """
+[monitors.healthy]
+segment = 'x_kind'
+max_error = 0.2
+[monitors.silent]
+[monitors.stuck]
+observers = 'worrier'
+"""
 STEPS, ROWS = 40, 150
 WORRIER = """
 from cpmon.plugin import Observer, hookimpl
