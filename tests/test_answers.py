@@ -150,6 +150,49 @@ def test_answers_change_no_set_and_depend_on_no_cut_or_save(settings):
     assert set(whole["answer"]) == {"a", None}
 
 
+def aged(rows, broken=False):
+    """Add an input, which is a sentinel where `broken` says so."""
+    age = pl.Series(np.random.default_rng(len(rows)).uniform(20, 80, len(rows)))
+    return rows.with_columns(x_age=pl.when(broken).then(-999.0).otherwise(age))
+
+
+@slow
+def test_rows_with_a_broken_input_are_deferred_and_their_labels_leave_the_cut_alone():
+    monitor, hit = cpmon.Monitor(max_error=TARGET), pl.col("id") % 3 == 0
+    monitor.calibrate(aged(rows_of(2000, seed=99)))
+    rows = aged(rows_of(5000), hit).with_columns(label=pl.when(hit).then(pl.lit("c")).otherwise("label"))
+    monitor.predict(rows[:500].drop("label"))
+    results, rows = served(reloaded(monitor), rows[500:], delay=1), rows[500:]
+    broken = rows["x_age"] < 0
+    assert results.filter(broken)["answer"].is_null().all()
+    share, error = share_and_error(results.filter(~broken), rows.filter(~broken))
+    assert error < 1.3 * TARGET
+    assert share > 0.85 * best_share(rows.filter(~broken))
+
+
+@slow
+def test_labels_can_show_that_a_broken_input_does_no_harm_but_not_that_the_next_does_none():
+    monitor, rows = (
+        cpmon.Monitor(max_error=TARGET),
+        aged(rows_of(14_000), ~pl.col("id").is_between(6000, 12_999)),
+    )
+    monitor.calibrate(aged(rows_of(2000, seed=99)))
+    assert monitor.predict(rows[:1000].drop("label"))["answer"][200:].is_null().all()
+    share, error = share_and_error(served(monitor, rows[1000:13_000])[2000:5000], rows[3000:6000])
+    assert error < 1.3 * TARGET
+    assert share > 0.85 * best_share(rows)
+    assert monitor.predict(rows[13_000:].drop("label"))["answer"][200:].is_null().all()
+
+
+@slow
+def test_a_debt_from_late_labels_does_not_stop_all_answers_once_labels_are_prompt():
+    monitor, late, rows = calibrated(), rows_of(2000, 1, strays=0.1), rows_of(5000, first=2000)
+    served(monitor, late, step=2000)
+    share, error = share_and_error(monitor.predict(rows)[2000:], rows[2000:])
+    assert error < 1.3 * TARGET
+    assert share > 0.8 * best_share(rows)
+
+
 def test_a_bad_row_has_no_answer_and_a_group_may_be_named_answer():
     row = {"p_a": 1.0, "p_b": 0.0, "p_c": 0.0}
     assert calibrated().predict([row, row | {"p_a": 7.0}])["answer"].to_list() == ["a", None]
@@ -207,7 +250,10 @@ def test_the_observer_conforms_when_it_has_answers_to_watch(check):
 @pytest.mark.parametrize("step", [700, 20_000])
 def test_harder_traffic_opens_a_warning_before_any_label(step):
     usual, harder = rows_of(12_000), rows_of(12_000, 1).filter(pl.col("p_a") < 0.93)[:4000]
-    rows, monitor = pl.concat([usual[:8000], harder, usual[8000:]]).drop("id", "label"), calibrated()
+    rows, monitor = (
+        pl.concat([usual[:8000], harder, usual[8000:]]).drop("id", "label"),
+        calibrated(method="auto"),
+    )
     for call in rows.iter_slices(step):
         monitor.predict(call)
     (incident,) = (each for each in monitor.status()["incidents"] if "deferred" in each["what"])
@@ -219,6 +265,55 @@ def test_hard_hours_of_every_day_open_no_warning():
     rows, monitor = rows_of(24_000).with_columns(day=pl.col("id") % 4).sort("day", "p_a"), calibrated()
     monitor.predict(rows.drop("id", "label").with_columns(timestamp=1.8e9 + 14.4 * pl.int_range(24_000)))
     assert [each for each in monitor.status()["incidents"] if "deferred" in each["what"]] == []
+
+
+def days_of(hardness, seed=0):
+    """Return 1,000 rows a day. A day's hardness is the share of its rows that are drawn from the doubtful ones."""
+    rng, pool = np.random.default_rng(seed), rows_of(20_000, seed).sort("p_a")
+    hard = rng.random(1000 * len(hardness)) < np.repeat(hardness, 1000)
+    rows = pool[rng.integers(np.where(hard, 6000, len(pool)))].drop("id")
+    return rows.with_columns(timestamp=20_000 * 86_400 + 86.4 * (pl.int_range(len(rows)) + 0.5))
+
+
+WEEK = [0] * 5 + [0.6] * 2
+CYCLES = {
+    "weekends warn once": ([0] * 2, WEEK * 8, [5]),
+    "and not at all if the calibration has one": (WEEK, WEEK * 8, []),
+    "a spell that lasts warns": ([0] * 2, WEEK * 3 + [0] * 5 + [0.6] * 7, [5, 26]),
+    "so does a higher one": ([0] * 2, [0] * 5 + [0.4] * 2 + [0] * 5 + [1] * 2, [5, 12]),
+    "and one that had been forgotten": ([0] * 2, WEEK + [0] * 42 + WEEK + [0], [5, 54]),
+    "a long fault is no cycle": ([0] * 2, [0.6] * 8 + WEEK + [0], [0, 13]),
+    "a calm day does not split a fault": ([0] * 2, [0.6] * 6 + [0] + [0.6] * 6, [0]),
+}
+
+
+@slow
+@pytest.mark.parametrize("case", CYCLES)
+def test_a_cycle_of_hard_days_warns_once_at_the_most(case):
+    before, days, expected = CYCLES[case]
+    monitor = cpmon.Monitor(max_error=TARGET)
+    monitor.calibrate(days_of(before, 1))
+    for call in days_of(days).drop("label").iter_slices(17_500):
+        monitor.predict(call)
+        monitor = reloaded(monitor)
+    found = [each["since_row"] for each in monitor.status()["incidents"]]
+    assert sorted(found) == pytest.approx([1000 * day for day in expected], abs=50)
+
+
+@slow
+def test_a_cycle_without_timestamps_warns_once():
+    monitor = calibrated(method="auto")
+    monitor.predict(days_of(WEEK * 6).drop("label", "timestamp"))
+    assert len(monitor.status()["incidents"]) == 1
+
+
+@slow
+@pytest.mark.parametrize("step", [500, 20_000])
+def test_a_spell_that_frozen_sets_warn_of_gets_no_second_incident(step):
+    monitor = calibrated()
+    for call in days_of(WEEK + [0] * 4).drop("label").iter_slices(step):
+        monitor.predict(call)
+    assert [each["kind"] for each in monitor.status()["incidents"]] == ["estimate"]
 
 
 def test_a_filter_holds_the_error_among_what_it_lets_through():
@@ -251,7 +346,7 @@ def test_another_answerer_may_take_its_place_and_fails_whole():
     class Sure(Answerer):
         name = "sure"
 
-        def answers(self, block):
+        def answers(self, block, broken):
             if (block.outputs == 1).any():
                 raise ValueError("too sure")
             return block.outputs.max(axis=1) >= 1 - self.setup.max_error

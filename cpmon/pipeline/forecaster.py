@@ -159,6 +159,13 @@ class Forecaster(Stateful):
             (block.is_label, block.slot, block.tags, fit, threshold, method, regime, fixed, self.baseline),
         )
 
+    def screened(self, forecast: Forecast | None = None) -> Bools:
+        """Return for each prediction of a forecast whether the screen held it back."""
+        if forecast is None:
+            return np.zeros(0, np.bool_)
+        is_label, method = forecast[0], forecast[5]
+        return np.broadcast_to(method == 2 * len(self.candidates), is_label.shape)[~is_label]
+
     def _adjusted(
         self, adjuster: Adjuster, whole: Block, trained: Bools | None, fit: Floats, threshold: Floats
     ) -> Floats:

@@ -89,7 +89,9 @@ class Pipeline(Stateful):
     def run(self, block: Block, all_teach: bool) -> tuple[Forecast | Answers, ...]:
         """Take a block, unless the pipeline is warming up. While it collects rows, only labels can come."""
         if self.answering and self.forecaster:
-            return *self.forecaster.run(block, all_teach), self.answering.run(block, self.forecaster.since)
+            forecasts = self.forecaster.run(block, all_teach)
+            broken = self.forecaster.screened(*forecasts)
+            return *forecasts, self.answering.run(block, self.forecaster.since, broken)
         return self.forecaster.run(block, all_teach) if self.forecaster else ()
 
     def run_warm_up(

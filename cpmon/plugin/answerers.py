@@ -23,6 +23,9 @@ class Answerer(Plugin):
     def calibrate(self, block: Block) -> None:
         """Take the labelled calibration rows."""
 
-    def answers(self, block: Block) -> Bools:
-        """Return for each event whether to answer it, and learn from the labels. The result at a label is ignored."""
+    def answers(self, block: Block, broken: Bools) -> Bools:
+        """Return for each event whether to answer it, and learn from the labels. The result at a label is ignored.
+
+        `broken` marks the events of rows with a broken input, whose confidence need not mean what it did.
+        """
         raise NotImplementedError

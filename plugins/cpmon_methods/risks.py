@@ -94,6 +94,15 @@ def learn(bins: Array, cusums: Array, place: int, wrong: bool, target: float, tr
 
 
 @scan
+def forget(bins: Array, cusums: Array) -> None:
+    for each in bins:
+        each["traffic"] = each["labels"] = each["errors"] = 0.0
+        each["risk"] = 1.0
+    for side in range(len(_ODDS)):
+        _end_run(bins, cusums, side)
+
+
+@scan
 def _end_run(bins: Array, cusums: Array, side: int) -> None:
     if cusums[side]["labels"]:
         for each in bins:
