@@ -25,7 +25,7 @@ class Cases(Stateful):
         self._incidents, self._timelines, self._episodes = setup.incidents, timelines, episodes
         self.findings = Findings(setup, timelines, episodes)
         self._own: list[int] = []
-        """The incidents that were opened here, and have been open since the last review."""
+        """The incidents that were opened here or left to it, and have been open since the last review."""
 
     def settle(self, episodes: Iterable[Episode], time: float) -> None:
         """Open, join and close incidents as these episodes now call for."""
@@ -140,4 +140,5 @@ class Cases(Stateful):
             alone = holding == incident["holders"]
             if (holding or alone) if id in self._own else (holding and alone):
                 incidents.revise(id, **self.findings.details(incident["kind"], episodes, facts))
+                self._own += [id] * (id not in self._own)
         self._own = [id for id in self._own if incidents.holders(id)]

@@ -13,13 +13,20 @@ import cpmon
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from days import day_of, live_through
-from sliced import CLUSTERS, YOUNG_IN_OSLO, broken, dependent, overlap, traffic
+from sliced import YOUNG_IN_OSLO, broken, dependent, overlap, traffic
 
 ONSET, FIRST_SEED = 25, 1000
 SLICES = {
     "A city: 12%": pl.col("x_city") == "Oslo",
     "A city and a range of ages: 5%": YOUNG_IN_OSLO,
     "Two ranges: 2%": (pl.col("x_load") > 3) & (pl.col("x_noise") > 1),
+}
+HEALTHY = {
+    "independent": "Independent rows",
+    "runs": "Hourly, with errors in runs",
+    "city days": "Nightly, with a shock for each city and day",
+    "series": "100 series whose errors last for weeks",
+    "bursts": "Bursts of requests that all miss",
 }
 
 
@@ -46,10 +53,10 @@ def main(runs):
         print(f"| {name} | {len(figures)} of {runs} | {days:g} | {error:.1f} | {shared:.2f} |", flush=True)
 
     print("\n| Healthy traffic | False incidents | Years |\n|---|---|---|")
-    for kind in "independent", *CLUSTERS:
+    for kind, name in HEALTHY.items():
         logs = (traffic(120, seed) if kind == "independent" else dependent(kind, seed) for seed in seeds)
         false, days = np.sum([(len(placed(log)), log["day"].n_unique()) for log in logs], axis=0)
-        print(f"| {kind} | {false} | {days / 365:.1f} |", flush=True)
+        print(f"| {name} | {false} | {days / 365:.1f} |", flush=True)
 
 
 if __name__ == "__main__":
