@@ -58,6 +58,9 @@ def test_answers_are_in_the_replies_and_outlast_a_crash(tmp_path):
 @pytest.mark.parametrize("task", traffic.TASKS)
 def test_restarts_change_nothing(tmp_path, task):
     rows, monitor = traffic.log(task, 900, change=600), cpmon.Monitor("m", warmup=200)
+    if task == "classification":
+        # Which labels of a class are recent goes by time, and only the service would date rows by their arrival.
+        rows = rows.with_columns(timestamp=1.7e9 + 60 * pl.int_range(900))
     for step, part in enumerate(rows.iter_slices(150)):
         registry = Registry(tmp_path, Settings(defaults={"warmup": 200}))
         for cut in part.drop("label")[:1], part.drop("label")[1:]:
