@@ -73,7 +73,7 @@ def crash(registry):
 def timeless(summary):
     """Return a summary without what depends on the time of day."""
     if isinstance(summary, dict):
-        timed = re.compile("time|delay|^(verified_until|start|end|since|raised|closed|what)$")
+        timed = re.compile("time|delay|^(verified_until|start|end|since|raised|closed|what|examples)$")
         return {key: timeless(value) for key, value in summary.items() if not timed.search(key)}
     return [timeless(each) for each in summary] if isinstance(summary, list) else summary
 

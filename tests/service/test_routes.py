@@ -265,6 +265,7 @@ def test_incidents_are_listed_and_read_by_id(api):
     api.ok("record", [{"id": f"r{row}", "prediction": 0, "label": 99} for row in range(300)])
     [incident] = until(lambda: api.summary()["incidents"])
     assert api.get(f"{path}/{incident['id']}").json() == incident
+    assert {(each["id"][0], each["label"]) for each in incident["examples"]} == {("r", 99)}
     listed = [api.get(path + query).json()["incidents"] for query in ("", "?state=open", "?state=closed")]
     assert listed == [[incident], [incident], []]
     assert [api.get(path + end).status_code for end in ("/99", "/first", "?state=new")] == [404, 404, 422]
