@@ -206,7 +206,8 @@ def test_calibration_rows_of_one_id_count_once_for_each_timestamp(calls):
     rows += [*rows[3:9], rows[0] | {"timestamp": None}]
     for call in np.array_split(rows, calls):
         assert not monitor.calibrate([*call]).rejected
-    assert monitor.calibrate([row(5, label=0)]).reasons == {"conflicting_prediction": 1}
+    with pytest.raises(cpmon.InputError, match="'conflicting_prediction': 1"):
+        monitor.calibrate([row(5, label=0)])
     assert monitor.predict_one({"prediction": 0}).upper == 18
 
 

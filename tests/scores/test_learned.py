@@ -196,7 +196,7 @@ def test_a_label_of_no_class_is_a_miss_that_teaches_nothing():
     odd = (pl.int_range(pl.len()) % 50 == 49) & (pl.int_range(pl.len()) > 1000)
     rows = replay(log.with_columns(label=pl.when(odd).then(pl.lit("other")).otherwise("label")))
     assert not rows["covered"][49::50].any()
-    assert rows["covered"].mean() == pytest.approx(0.9, abs=0.02)
+    assert np.delete(rows["covered"].to_numpy(), slice(49, None, 50)).mean() == pytest.approx(0.9, abs=0.02)
 
 
 def calibrated(label, outputs, features):
