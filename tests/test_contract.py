@@ -387,7 +387,9 @@ def test_a_correction_with_state_gets_every_threshold_under_auto(step):
     pinned = thresholds(WithBlock, method="smooths", options={"window": 1000})[250:]
     assert len(pinned) == 50
     for plugin in (WithBlock, WithoutBlock, ByEvent):
-        assert thresholds(plugin, detector="late", options={"adversarial": "smooths"}) == pinned
+        assert (
+            thresholds(plugin, detector="late", options={"adversarial": "smooths", "within": False}) == pinned
+        )
 
 
 # Subclasses of built-in methods

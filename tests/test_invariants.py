@@ -163,6 +163,7 @@ def test_judged_as_issued(task, method, seed):
     assert status["infinite"] == pytest.approx(1 - len(finite) / len(issued))
 
 
+@pytest.mark.slow
 @everywhere
 @given(seed=seeds, places=st.lists(st.integers(0, 2 * ROWS), max_size=4), calibrates=st.booleans())
 def test_resume_equals_run(task, method, seed, places, calibrates):
@@ -209,6 +210,7 @@ def test_a_log_that_ends_sooner_gets_the_same_sets_in_any_layout(layout, seed, r
     assert whole[: len(part)] == part
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_resume_equals_run_across_a_second_calibration(task):
     case, again = Case(task, "auto", 5), log(task, 200, 6, change=0)

@@ -373,6 +373,7 @@ def words(html):
     return " ".join(re.sub(r"<(style|svg).*?</\1>|<[^>]*>", " ", html, flags=re.DOTALL).split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["coverage", "data", "blind"])
 def test_the_terminal_and_the_pages_speak_of_an_open_incident(kind, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")

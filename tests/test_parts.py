@@ -49,6 +49,7 @@ def test_a_label_for_every_group_is_no_repeat_of_one_that_waits_for_a_single_gro
     assert figures(monitor, "labelled", "pending", "waiting_labels") == (2, 0, 1)
 
 
+@pytest.mark.slow
 def test_one_busy_group_does_not_make_the_others_larger():
     monitor = shops()
     monitor.record({"shop": range(300), "prediction": np.zeros(300), "label": np.ones(300)})
@@ -57,6 +58,7 @@ def test_one_busy_group_does_not_make_the_others_larger():
     assert saved_bytes(monitor) < 1.4 * before
 
 
+@pytest.mark.slow
 def test_calibration_rows_are_held_once_however_many_calls_bring_them():
     monitor, ids = calibrated(), np.arange(40_000).reshape(200, -1)
     rows = {"prediction": np.zeros(200), "label": np.ones(200)}

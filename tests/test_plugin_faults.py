@@ -105,6 +105,7 @@ def started(hook, switch):
     return monitor, plugin
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("fault", ["raises", "nan", "short", "nothing"])
 @pytest.mark.parametrize("hook", HOOKS)

@@ -10,6 +10,7 @@ from cpmon.replays import Replayer, replayer
 from traffic import log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 333, 5000])
 def test_chunks_do_not_depend_on_earlier_cuts(monkeypatch, size):
     monkeypatch.setattr(replayer, "CHUNK", (6 + VALUES) * 400)

@@ -24,6 +24,7 @@ def fed(columns, order=slice(None), cuts=()):
     return tallies
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dated", [True, False])
 def test_a_rise_has_its_start_and_exact_counts_and_a_weak_value_is_none(dated):
     codes, missed, time, row = columns = traffic(dated, onset=32_000)

@@ -96,6 +96,7 @@ def test_an_option_reaches_the_methods_that_declare_it(cli):
     assert rows["nexcp+aci"]["mean_size"] == expected["mean_size"]
 
 
+@pytest.mark.slow
 def test_own_column_names_labels_apart_and_repeated_rows_change_nothing(cli):
     FRAME.select(key="id", y="label").reverse().write_csv("labels.csv")
     own = pl.concat([FRAME, FRAME[900:1400]]).drop("label").rename({"id": "key", "prediction": "yhat"})

@@ -56,6 +56,7 @@ def test_several_logs_with_labels_and_calibration_apart(cli):
     assert printed["methods"] == cpmon.replay(FRAME, warmup=300).summary["methods"]
 
 
+@pytest.mark.slow
 def test_each_column_is_renamed_by_a_flag_of_its_name(cli):
     frame = FRAME.with_columns(lower=-3, upper=3, timestamp=-pl.int_range(1500))
     frame = frame.with_columns(label_timestamp=pl.col("timestamp") + 5)
@@ -206,6 +207,7 @@ def test_recalibrating_takes_the_last_batch_unless_its_labels_are_said_to_be_lat
     assert (done.summary["calibration"], done.summary["labelled"]) == (used, 600)
 
 
+@pytest.mark.slow
 def test_served_is_a_flag_that_a_later_run_keeps_or_changes(cli):
     summary(cli, written(FRAME), "--state", "s", "--served", "auto")
     assert cpmon.replay(state="s").monitor.config.served == "auto"

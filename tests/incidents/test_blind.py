@@ -52,6 +52,7 @@ HEALTHY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HEALTHY)
 def test_the_usual_ways_of_labels_open_none(name):
     assert replayed(HEALTHY[name])["incidents"] == []
@@ -82,6 +83,7 @@ def test_a_group_is_named_if_its_labels_stop_and_not_if_it_never_had_any(always)
     assert [part["verdict"] for part in summary["parts"]] == ["ok", "unknown"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("traffic", [LIVE, Traffic(1000, batch=True)], ids=["live", "nightly"])
 @pytest.mark.parametrize("share", [0.3, 1])
 def test_predictions_that_are_set_aside_are_one_incident(traffic, share):

@@ -21,6 +21,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_failure_that_is_repaired_is_one_incident_with_its_dates(kind):
     traffic, within = KINDS[kind]

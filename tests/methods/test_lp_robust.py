@@ -62,6 +62,7 @@ def test_the_estimate_mends_a_local_shift_with_outliers(unit):
     assert robust.rows["threshold"].max() < 1.2 * unit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("kind", ["8% are attacked, one way", "15% are attacked"])
 def test_auto_covers_under_attack_with_finite_sets(kind, task):

@@ -42,6 +42,7 @@ def test_an_adaptive_method_raises_no_more(method):
     assert sum(alarm["method"] == method for alarm in summary["alarms"]) <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["regression", "classification"])
 def test_the_baseline_alarms_within_a_median_of_200_labels_of_an_abrupt_drift(shared, task):
     scenarios, delays = runpy.run_path(str(shared / "tools" / "scenarios.py")), []
