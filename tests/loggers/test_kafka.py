@@ -8,7 +8,6 @@ import logger_traffic as traffic
 from serving import until
 
 
-@pytest.mark.slow
 def test_mlserver_topics_and_a_topic_of_labels_across_restarts(broker, follow):
     made = traffic.requests(60)
     table, messages = traffic.table(made), traffic.records(traffic.mlserver, made)
