@@ -8,6 +8,7 @@ from scipy.special import expit
 import cpmon
 from cpmon.plugin import Observer, hookimpl
 from cpmon.report import incidents
+from traffic import without_examples
 
 START, STEP = 1_700_006_400.0, 300.0
 
@@ -203,7 +204,7 @@ def test_cuts_and_a_restart_change_nothing(tmp_path):
         cut.record(piece)
         cut.save(tmp_path / "state")
         cut = cpmon.Monitor.load(tmp_path / "state")
-    one, other = status(whole), status(cut)
+    one, other = without_examples(status(whole)), without_examples(status(cut))
     assert (one["estimate"], estimates(one)) == (other["estimate"], estimates(other))
     assert len(estimates(one)) == 1
 

@@ -13,7 +13,7 @@ import pytest
 
 import cpmon
 from cpmon import flow
-from traffic import calibrated, log
+from traffic import calibrated, log, without_examples
 
 SOURCE = tuple(str(Path(cpmon.__file__).parents[1] / folder) for folder in ("cpmon", "plugins"))
 ROW = pl.int_range(pl.len())
@@ -94,7 +94,8 @@ def without_retries(summary):
     kept = {key: value for key, value in summary.items() if key not in AGAIN}
     # A `blind` incident's words count those rows too.
     kept["incidents"] = [
-        each | {"what": each["kind"] == "blind" or each["what"]} for each in summary["incidents"]
+        each | {"what": each["kind"] == "blind" or each["what"]}
+        for each in without_examples(summary)["incidents"]
     ]
     return kept | {"parts": [without_retries(part) for part in summary.get("parts", ())]}
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from cpmon.plugin import BASELINE, Review, Setup, Stateful
 from cpmon_observers.counting import ALL
 from cpmon_observers.episodes import Episode, Episodes
-from cpmon_observers.evidence import DOUBT, RECOVERY, Span
+from cpmon_observers.evidence import DOUBT, RECOVERY, Span, with_odds
 from cpmon_observers.findings import Findings
 from cpmon_observers.series import Timelines
 from cpmon_observers.standing import standing_of
@@ -70,7 +70,10 @@ class Cases(Stateful):
         if any(x["track"] == served and (x["cleared"] or math.inf) >= episode["row"] for x in others):
             return False
         failing = self._incidents.find("coverage", TOPIC, timelines.parts_at(home))
-        explained = failing or self._explaining(episode) or self.findings.broken_input(episode)
+        # A failing slice of the served sets can account for no more than a small fall of the baseline.
+        span = Span(*episode["span"])
+        is_small = span.misses <= span.labels * with_odds(timelines.line(home).alpha, 2.0)
+        explained = failing or (is_small and self._explaining(episode)) or self.findings.broken_input(episode)
         return not explained and standing_of(timelines, home, served).labels > 0
 
     def _explaining(self, episode: Episode) -> int | None:
