@@ -350,6 +350,7 @@ def served_with_audits(nights):
     return pl.DataFrame({**times, **served, "label": label, "label_probability": chance})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nights", [1, 7])
 @pytest.mark.parametrize("dropped", [[], ["prediction"]])
 def test_audits_that_come_later_than_flagged_rows_raise_no_alarm(nights, dropped):

@@ -152,6 +152,7 @@ def test_an_interrupted_call_leaves_no_trace_unless_it_is_whole(steps, monkeypat
     assert whole <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer that sends signals")
 def test_a_prediction_that_a_signal_interrupts_can_be_made_again():
     rng, monitor, calm, armed, stops = (

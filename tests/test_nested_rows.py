@@ -73,6 +73,7 @@ def log_of(make):
     return [{"id": str(place), **make(rng, place)} for place in range(CALIBRATION + LIVE)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make", "settings"), CASES)
 def test_every_interface_gives_the_same_sets(make, settings, tmp_path):
     log, settings = log_of(make), settings | {"method": "aci"}

@@ -231,6 +231,7 @@ def test_every_array_that_an_observer_gets_is_read_only(spy):
     assert [each for each in arrays if each.flags.writeable] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verdict", ["ok", "unknown", "failing"])
 def test_the_worst_assessment_stands(verdict):
     class Judge(Observer):
@@ -280,6 +281,7 @@ def scripted(kind, on_part=False):
     return Script
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resumes", [False, True], ids=["running", "resumed"])
 @pytest.mark.parametrize("kind", VERDICTS)
 def test_an_incident_is_opened_revised_and_closed(kind, resumes):

@@ -178,6 +178,7 @@ def test_a_failed_call_leaves_the_earlier_predictions_as_they_were(monkeypatch):
     assert figures(monitor, "predictions", "labelled", "coverage") == (9, 9, 1)
 
 
+@pytest.mark.slow
 def test_any_of_one_ids_many_pending_predictions_can_be_named():
     monitor, log = cpmon.Monitor(), days(1, 200_000, pace=1)
     monitor.record(unlabelled(log))

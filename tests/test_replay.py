@@ -60,6 +60,7 @@ def test_a_label_dated_before_its_prediction_waits_for_it():
     assert echoes(timestamp=[1, 2, 3], label_timestamp=[9, 0, 9]) == [(0, 0), (1, 0), (2, 2)]
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 6)), min_size=1, max_size=30), st.booleans())
 def test_each_prediction_knows_just_the_labels_from_before_its_time(rows, apart):
     times = [time for time, _ in rows]

@@ -33,6 +33,7 @@ def test_a_few_labels_give_no_verdict():
     assert monitor.status()["verdict"] == "ok"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "aci"])
 def test_the_baseline_is_split_conformal_frozen_at_calibration(method):
     watched = cpmon.replay(DRIFTING, warmup=500, method=method).summary["methods"]
@@ -48,6 +49,7 @@ def test_a_replay_is_judged_by_the_baseline_which_adapting_would_hide():
     assert summary["coverage"] == summary["methods"]["auto"]["coverage"] > 0.88
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "served", "verdict"), [("predict", "auto", "at_risk"), ("record", "baseline", "failing")]
 )

@@ -35,6 +35,7 @@ def test_json_is_the_summary_of_the_same_replay_in_python(cli, task, ending):
     assert printed == cpmon.replay(frame, warmup=200, label_delay=9, name="eta").summary
 
 
+@pytest.mark.slow
 def test_max_error_and_its_option_are_flags(cli):
     frame = log("classification", 600)
     flags = ["--method", "split", "--warmup", 300, "--max-error", 0.2, "--set", "only=a,b"]

@@ -31,6 +31,7 @@ def test_the_strip_of_a_version_spans_its_own_rows(cli):
     assert lines[lines.index(["row", "3,000", "6,000"]) + 1] == ["logged", "." * 30 + "#" * 30]
 
 
+@pytest.mark.slow
 def test_the_demo_gives_a_cause_a_remedy_its_caveat_once_and_a_report(cli):
     done = cli("demo", "--report", "demo.html")
     words = " ".join(done.out.split())

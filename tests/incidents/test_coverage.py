@@ -94,6 +94,7 @@ def canary(share, days=(10, 20), last=30):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0.1, 0.5, 1])
 def test_a_bad_version_is_named_and_its_rollback_ends_the_incident(share):
     summaries = live_through(monitor_of(), canary(share))
@@ -216,6 +217,7 @@ def test_a_long_life_keeps_every_count_in_a_bounded_timeline(timed):
     assert result.summary["incidents"][0]["since_row"] == pytest.approx(97_000, abs=100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_a_slow_drift_is_not_taken_for_dependence(seed):
     log = Traffic(1000).log(150, seed, lambda day: 0.9 - day / 1500)
@@ -224,6 +226,7 @@ def test_a_slow_drift_is_not_taken_for_dependence(seed):
     assert not incident["closed"]
 
 
+@pytest.mark.slow
 def test_a_small_lasting_failure_does_not_close():
     [incident] = replayed(Traffic(1000).log(250, coverage=fails(50, coverage=0.865)))["incidents"]
     assert not incident["closed"]
@@ -270,6 +273,7 @@ def test_serving_sets_that_adapt_turns_a_failure_into_a_degraded_model():
     assert found == [("coverage", False), ("degraded", True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("served", "kinds"), [("baseline", ["data", "coverage"]), ("logged", ["data"])])
 def test_a_broken_input_is_the_cause_and_makes_no_second_ticket(served, kinds):
     log = Traffic(300, delay=(3, 3)).log(40, coverage=fails(10, 20, 0.75))

@@ -15,6 +15,7 @@ def methods_in(log, regime, **options):
     return set(result.rows.filter(regime=regime)["method"])
 
 
+@pytest.mark.slow
 def test_policies_select_known_acquisition_under_covariate_shift():
     rng = np.random.default_rng(0)
     log = {"x_1": rng.normal(AFTER), "policy": AFTER * 1, "prediction": 0 * ROW, "label": rng.normal(0 * ROW)}

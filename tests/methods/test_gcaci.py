@@ -57,6 +57,7 @@ def definition(frame, order, columns, eta, patience=None, window=None):
     return [threshold for threshold, _ in issued.values()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("delay", DELAYS)
 @pytest.mark.parametrize(

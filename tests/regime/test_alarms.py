@@ -35,6 +35,7 @@ def test_the_spread_of_a_small_calibration_set_raises_no_more(calibration):
     assert alarms <= 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["aci", "auto"])
 def test_an_adaptive_method_raises_no_more(method):
     frame = {"prediction": np.zeros(200_000), "label": np.random.default_rng(0).normal(size=200_000)}

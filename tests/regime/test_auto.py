@@ -69,6 +69,7 @@ def test_it_beats_the_best_peer_on_public_logs(
     assert np.exp(np.log(ratios[True]).mean()) <= set_size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("delay", [0, 1, 100])
 def test_labels_that_have_not_arrived_change_no_set(task, delay):
@@ -116,6 +117,7 @@ def test_it_covers_and_is_sharp_through_a_drift(alpha, labels):
     assert rows["method"][-1] == "dtaci"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1e-6, 1e9])
 @pytest.mark.parametrize("delay", [0, 100])
 def test_the_unit_of_the_outputs_changes_neither_coverage_nor_sharpness(unit, delay):
@@ -135,6 +137,7 @@ def test_late_labels_make_the_papers_dtaci_infinite_but_not_autos():
     assert auto.summary["infinite"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_labels_thousands_of_rows_late_leave_coverage_steady(seed):
     result = cpmon.replay(moved(seed, rows=61_000), warmup=WARMUP, label_delay=6000)

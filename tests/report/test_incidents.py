@@ -83,6 +83,7 @@ def test_users_text_stays_text(shown, parse, odd_name):
     assert not {"\x1b", "\u202e"} & set(printed)
 
 
+@pytest.mark.slow
 def test_many_incidents_are_cut_short(shown, parse):
     result = replayed(*[{"kind": "data", "closed": number % 2} for number in range(300)])
     assert "and 287 more" in shown(result)

@@ -137,6 +137,7 @@ def test_the_status_page_lists_the_worst_first_and_opens_the_report_of_each(tmp_
         assert api.get("/?monitor=none").status_code == 404
 
 
+@pytest.mark.slow
 def test_a_live_page_opens_each_group(tmp_path, parse, odd_name):
     with in_thread(tmp_path, monitors={"m": {"by": "site"}}) as api:
         sites = {"north": 2, odd_name: 0}

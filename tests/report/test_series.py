@@ -30,6 +30,7 @@ def test_coverage_size_and_examples_are_those_of_the_result_rows():
     assert pytest.approx(firsts) == series.examples()[1:].T
 
 
+@pytest.mark.slow
 def test_the_band_holds_a_method_on_target_99_times_in_100():
     rng, outside = np.random.default_rng(0), []
     for _ in range(8):

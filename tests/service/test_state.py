@@ -152,6 +152,7 @@ def test_what_happens_while_a_snapshot_is_synced_is_kept(state, monkeypatch, del
         assert [registry.summary("m")[key] for key in ("pending", "repeats")] == [1 if deleted else 501, 0]
 
 
+@pytest.mark.slow
 def test_an_idle_monitor_rests(tmp_path, monkeypatch):
     rested = []
     with Registry(tmp_path, SPLIT) as registry:
